@@ -1,0 +1,1 @@
+"""Bundled models, recipes, grids and reference tables."""

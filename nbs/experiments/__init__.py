@@ -1,0 +1,1 @@
+"""Parameterised notebooks that `scit grid` runs, one per cell."""

@@ -1,0 +1,30 @@
+"""The Suffix Cache Interchange Test. Public names load on first use, so importing is instant."""
+
+__version__ = "0.1.0"
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "InputError": "basics",
+    "Task": "templates",
+    "get_task": "tasks",
+    "Pair": "pairs",
+    "make_pairs": "pairs",
+    "LatentModel": "rollout",
+    "load": "checkpoints",
+    "Patch": "patching",
+    "interchange": "engine",
+    "diagnose": "protocol",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'scit' has no attribute {name!r}")
+    return getattr(import_module(f"scit.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -220,17 +220,24 @@ class _Shapes:
     def __init__(self, model: Reader | None) -> None:
         self.model = model
         self.widths: dict[tuple[str, str], int] = {}
+        self.words: dict[str, int] = {}
 
-    def __call__(self, problem: Problem) -> list[int | str]:
+    def alike(self, a: object, b: object) -> bool:
+        """A guess, from what has been measured, that two values take equally many tokens."""
+        if isinstance(a, int):
+            return len(str(a)) == len(str(b))
+        return self.words.get(str(a), 1) == self.words.get(str(b), 1)
+
+    def __call__(self, problem: Problem) -> list[int]:
         if self.model is None or problem.template is None:
             return []
-        text = problem.prompt
-        shape: list[int | str] = [to.format_map(problem.values) for to in problem.aliases.values()]
-        for name in problem.template.slot_fields:
+        text, shape = problem.prompt, []
+        for name in (*problem.template.slot_fields, *problem.aliases):
             start, end = problem.fields[name]
             key = name, text[text.rfind(" ", 0, start) + 1 : end] + text[end:].partition(" ")[0]
             if key not in self.widths:
-                self.widths[key] = len(self.model.token_span(text, (start, end)))
+                width = len(self.model.token_span(text, (start, end)))
+                self.widths[key] = self.words[text[start:end]] = width
             shape.append(self.widths[key])
         return shape
 
@@ -256,7 +263,7 @@ class _Search:
 
     def __init__(self, task: Task, rng: random.Random, shapes: _Shapes, oracle: Problem) -> None:
         self.task, self.rng, self.shapes, self.oracle = task, rng, shapes, oracle
-        self.shape = shapes(oracle)
+        self.shape, self.misfit = shapes(oracle), False
         self.taken = {oracle.answer}
         self.rest = [name for name in task.variables if name not in task.carried]
 
@@ -268,11 +275,17 @@ class _Search:
                 if problem and problem.prompt != self.oracle.prompt:
                     if self.shapes(problem) == self.shape:
                         return problem
+                    self.misfit = True
         return None
 
     def redraw(self, names: Iterable[str]) -> Values:
-        domains = self.task.space.domains
-        return {**self.oracle.variables, **{name: self.rng.choice(domains[name]) for name in names}}
+        variables = dict(self.oracle.variables)
+        for name in names:
+            for _ in range(8):
+                variables[name] = value = self.rng.choice(self.task.space.domains[name])
+                if not self.misfit or self.shapes.alike(value, self.oracle.variables[name]):
+                    break
+        return variables
 
     def other(self, values: Values) -> bool:
         return str(values["answer"]) not in self.taken
@@ -302,7 +315,7 @@ class _Search:
 def _control(name: str, s: _Search) -> Problem | None:
     task, middle = s.task, s.task.intermediate
     if name in ("random", "corruption"):
-        return s.find(lambda: task.space.draw(s.rng), s.other)
+        return s.find(lambda: s.redraw(task.variables), s.other)
     if name == "donor":
         return s.find(lambda: s.redraw(s.rest), s.other) if s.rest else None
     if name == "same_answer":
@@ -424,18 +437,23 @@ def _stream(maker: _Maker, names: Sequence[str], seed: int, used: set[Any]) -> I
     for couple in maker.couples(rng):
         if (misses := misses + 1) > 2000:
             return
-        if (
-            couple
-            and (key := (couple[0].prompt, couple[1].prompt)) not in used
-            and key not in tried
-        ):
-            tried.add(key)
-            found = maker.controls(rng, *couple, names)
-            aligned = [*couple, *(p for name, p in found.items() if name in _SEARCHED)]
-            if len(found) == len(names) and len({maker.length(p.prompt) for p in aligned}) == 1:
-                misses = 0
-                used.add(key)
-                yield _assemble(maker.task, *couple, found)
+        if not couple:
+            continue
+        prompts, values = _identities(_assemble(maker.task, *couple, {}))
+        if prompts in tried or prompts in used or values in used:
+            continue
+        tried.add(prompts)
+        found = maker.controls(rng, *couple, names)
+        aligned = [*couple, *(p for name, p in found.items() if name in _SEARCHED)]
+        if len(found) == len(names) and len({maker.length(p.prompt) for p in aligned}) == 1:
+            misses = 0
+            used.add(prompts)
+            yield _assemble(maker.task, *couple, found)
+
+# %% ../nbs/04_pairs.ipynb #identities
+def _identities(pair: Pair) -> list[tuple[str, str]]:
+    """What a pair is known by: its prompts, and the values behind them."""
+    return [(pair.recipient, pair.source), (str(pair.recipient_values), str(pair.source_values))]
 
 # %% ../nbs/04_pairs.ipynb #capacity
 MAX_PAIRS = 100_000
@@ -500,14 +518,14 @@ def make_pairs(
         if share > (capacity := _capacity(maker)):
             raise _too_few(maker.task, f"at most {capacity:,}", share)
     names = sorted(set.intersection(*(maker.supplies() for maker in makers)))
-    used = {(pair.recipient, pair.source) for pair in exclude}
+    used = {key for pair in exclude for key in _identities(pair)}
     streams = [_stream(maker, names, seed, used) for maker in makers]
     answers = cache(_answers)
     if candidates == "all":
         sizes = {len(answers(maker.task)) for maker in makers}
         if len(sizes) > 1 or max(sizes) > 200:
             raise InputError(
-                "candidates='all' needs one answer vocabulary of at most 200. Give a number instead."
+                "candidates='all' needs one set of at most 200 answers. Give a number instead."
             )
         candidates = max(4, *sizes)
     pairs = []

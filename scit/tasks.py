@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from .basics import InputError
+from .families import FAMILIES
 from .templates import Task, balls, books, coins
 
 # %% ../nbs/03b_tasks.ipynb #registry
-_BUILT_IN = {task.name: task for task in (balls, books, coins)}
+_BUILT_IN = {task.name: task for task in (balls, books, coins, *FAMILIES)}
 TASKS = tuple(_BUILT_IN)
 TaskSpec = str | Mapping[str, Any] | Task
 
@@ -88,4 +89,6 @@ def get_task(spec: TaskSpec, **options: Any) -> Task:
     if ":" not in name and name not in _BUILT_IN:
         raise InputError(f"Unknown task {name!r}. Choose from: {', '.join(TASKS)}, or module:name.")
     task = _import_task(name) if ":" in name else _BUILT_IN[name]
+    if isinstance(spec, Mapping) and spec.get("family", task.family) != task.family:
+        raise InputError(f"This {name} is not the built-in task of that name. Pass its Task.")
     return get_task(get_task(task, **given), **options)

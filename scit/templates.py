@@ -107,8 +107,12 @@ class Space:
             return
         rng = random.Random(0)
         ends = {n: (d[0], d[-1]) if isinstance(d, range) else d for n, d in self.domains.items()}
-        for space in (Space(ends), self):
-            yield from (space.draw(rng) for _ in range(4000))
+        numbers = {n: d for n, d in self.domains.items() if isinstance(d, range)}
+        near = {d[end] + step for d in numbers.values() for end in (0, -1) for step in (-1, 0, 1)}
+        edges = {n: sorted(filter(d.__contains__, near)) for n, d in numbers.items()}
+        for space in (Space(ends), self, Space(ends | edges)):
+            sample = (space.draw(rng) for _ in range(4000))
+            yield from space.survey() if space.size <= ENUMERABLE else sample
 
 # %% ../nbs/02_templates.ipynb #definition
 @dataclass(frozen=True, eq=False, repr=False)
@@ -218,6 +222,40 @@ class _Sampler(_Definition):
             "Widen its ranges or change its holdout."
         )
 
+# %% ../nbs/02_templates.ipynb #try-out
+def _try_out(task: _Sampler) -> None:
+    try:
+        example = task.sample(random.Random(0))
+        _ = example.fields, example.values[task.intermediate or "answer"]
+    except KeyError as error:
+        raise InputError(
+            f"Task {task.name} uses {error}, which neither its variables nor its program give."
+        ) from error
+    except TypeError as error:
+        raise InputError(
+            f"The program of task {task.name} must take its variables by name and return a dict "
+            f"with 'answer' ({error})."
+        ) from error
+    for name, domain in task.space.domains.items():
+        for value in (end for end in (domain[0], domain[-1]) if end != example.variables[name]):
+            twin = task.problem({**example.variables, name: value})
+            if twin and twin.prompt == example.prompt:
+                raise InputError(
+                    f"In task {task.name}, changing {name} leaves the prompt as it is, so held-out "
+                    "prompts would be trained on. Show it in the template, or remove it."
+                )
+
+# %% ../nbs/02_templates.ipynb #survey
+def _survey(task: _Sampler) -> tuple[list[str], int]:
+    """The texts that bring a new word, and the largest number, over the task's survey."""
+    texts, seen = [], set[str]()
+    for problem in filter(None, map(task.problem, task.space.survey())):
+        for text in (problem.prompt, *problem.steps, problem.answer):
+            if not seen.issuperset(words := text.split()):
+                seen.update(words)
+                texts.append(text)
+    return texts, max(map(int, re.findall(r"\d+", " ".join(seen))), default=0)
+
 # %% ../nbs/02_templates.ipynb #task
 OPTIONS = ("rendering", "support", "ranges", "holdout", "prefix")
 
@@ -235,14 +273,7 @@ class Task(_Sampler):
         _check_options(self)
         if not self.variables or not self.space.size:
             raise InputError(f"Task {self.name} needs variables, each with at least one value.")
-        try:
-            example = self.sample(random.Random(0))
-            _ = example.fields, example.values[self.intermediate or "answer"]
-        except KeyError as error:
-            raise InputError(
-                f"Task {self.name} uses {error}, which is neither a variable nor returned by "
-                "its program."
-            ) from error
+        _try_out(self)
 
     def __repr__(self) -> str:
         return f"Task({self.spec!r})"
@@ -277,23 +308,16 @@ class Task(_Sampler):
 
     def texts(self) -> list[str]:
         """Strings that together hold every word and symbol of prompts, steps and answers."""
-        return list(_survey(self)[0])
+        return list(self._surveyed[0])
 
-    @cached_property
+    @property
     def largest_number(self) -> int:
         """The largest integer in any prompt, step or answer."""
-        return _survey(self)[1]
+        return self._surveyed[1]
 
-# %% ../nbs/02_templates.ipynb #survey
-def _survey(task: Task) -> tuple[list[str], int]:
-    """The texts that bring a new word, and the largest number, over the task's survey."""
-    texts, seen = [], set[str]()
-    for problem in filter(None, map(task.problem, task.space.survey())):
-        for text in (problem.prompt, *problem.steps, problem.answer):
-            if not seen.issuperset(words := text.split()):
-                seen.update(words)
-                texts.append(text)
-    return texts, max(map(int, re.findall(r"\d+", " ".join(seen))), default=0)
+    @cached_property
+    def _surveyed(self) -> tuple[list[str], int]:
+        return _survey(self)
 
 # %% ../nbs/02_templates.ipynb #two-hop
 def scaled_supports(counts: Sequence[str], transfers: Sequence[str] = ()) -> dict[str, Any]:

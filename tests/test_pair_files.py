@@ -1,0 +1,134 @@
+"""Files of pairs and questions, as people save them."""
+
+import json
+
+import pandas as pd
+import pytest
+
+from scit import pair_files
+from scit.basics import InputError
+from scit.pair_files import read_pairs, read_questions
+from scit.pairs import Pair
+
+HEADER = "recipient_prompt,source_prompt,recipient_answer,counterfactual_answer"
+ROWS = [
+    ['Zoë has 5; add 8, then "stop".\nAnswer:', "Add 11, 8.\nAnswer:", 13, 19],
+    ["None", "NA", 1200, 2.5],
+]
+TABLE = pd.DataFrame(ROWS, columns=HEADER.split(","))
+EXPECTED = [Pair(a, b, {"counterfactual": y, "recipient": x}) for a, b, x, y in ROWS]
+CLEAN, LINES = TABLE.to_csv(index=False), TABLE.to_json(orient="records", lines=True)
+SAVED = {
+    "clean.csv": CLEAN,
+    "semicolon.csv": TABLE.to_csv(index=False, sep=";", decimal=","),
+    "tabs.tsv": TABLE.to_csv(index=False, sep="\t"),
+    "bom-crlf.csv": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "index.csv": TABLE.to_csv(),
+    "headers.csv": TABLE.rename(columns=lambda c: c.replace("_", " ").title()).to_csv(),
+    "title.csv": 'My "best" pairs; v2, final\n\n' + CLEAN,
+    "blank-rows.csv": CLEAN.replace("None", "\n,,,\n  \nNone") + "\n\n",
+    "thousands.csv": CLEAN.replace("1200", '"1,200"'),
+    "exponent.csv": CLEAN.replace("13,", "1.3E+01,"),
+    "no-break.csv": CLEAN.replace("1200", "1 200").replace(" ", "\u00a0"),
+    "exponent.jsonl": LINES.replace("1200", "1.2e3"),
+    "reordered.csv": TABLE.iloc[:, ::-1].assign(notes="x", donor_answer=None).to_csv(index=False),
+    "joined.csv": TABLE[:1].to_csv(index=False) + TABLE[1:].to_csv(index=False),
+    "lines.jsonl": LINES,
+    "bom-crlf.jsonl": "\ufeff" + LINES.replace("\n", "\r\n\r\n"),
+    "lines.txt": LINES.replace("recipient_prompt", "Recipient Prompt"),
+    "list.json": TABLE.to_json(orient="records", indent=2),
+}
+
+
+def saved(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return tmp_path / name
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_every_way_of_saving_gives_the_same_pairs(tmp_path, name):
+    assert read_pairs(saved(tmp_path, name, SAVED[name])) == EXPECTED
+
+
+def test_further_columns_give_candidates_and_sources(tmp_path):
+    extra = "donor_prompt,donor_answer,same_answer_prompt,same_answer_answer,near_miss_answer"
+    [pair] = read_pairs(saved(tmp_path, "p.csv", f"{HEADER},{extra}\na,b,1,2,c,3,d,2,007\n"))
+    answers = {"recipient": "1", "counterfactual": "2", "donor": "3", "near_miss": "007"}
+    assert pair.candidates == answers
+    assert (pair.get("donor").text, pair.get("same_answer").answer) == ("c", "2")
+
+
+GOOD = json.dumps(dict(zip(HEADER.split(","), ["a", "b", 1, 2], strict=True)))
+BAD = [
+    ("p.csv", "", "Missing column recipient_prompt"),
+    ("p.csv", HEADER, "has no rows"),
+    ("p.csv", HEADER.replace("source", "donor") + "\na,b,1,2", "Missing column source_prompt"),
+    ("p.csv", f"{HEADER},Recipient Answer\na,b,1,2,3", "recipient_answer appears twice"),
+    ("p.csv", f'Title\n{HEADER}\n"a\nb",b,1,2\n\na,b,,2', "row 5: recipient_answer is empty"),
+    ("p.csv", f"{HEADER}\na,b,1", "row 2: counterfactual_answer is empty"),
+    ("p.csv", f"{HEADER}\na,b,2,2.0", "row 2: Duplicate candidates"),
+    ("p.csv", f"{HEADER}\na, then b,b,1,2", "row 2: there are more cells"),
+    ("p.csv", f"{HEADER},,\na, then b,b,1,2,,", "row 2: there are more cells"),
+    ("p.csv", f"{HEADER},notes\na, then b,b,1,2,\nc,d,3,4,", "row 2: there are more cells"),
+    ("p.csv", f'{HEADER}\na,b,1,2\n"a,b,1,2\n', "row 3: unexpected end"),
+    ("p.csv", f"{HEADER}\na,b,1.23E+15,2", "row 2: .* in full"),
+    ("p.csv", f"{HEADER}\na,b,#REF!,2", "row 2: .* in full"),
+    ("p.csv", f"{HEADER}\na,b,1.234,2".replace(",", ";"), "row 2: .* thousands or a decimal"),
+    ("p.csv", f"{HEADER},x_prompt,x_answer\na,b,1,2,c,3\na,b,1,2,,", "row 3: x_prompt is empty"),
+    ("p.csv", CLEAN.encode("cp1252"), "not UTF-8"),
+    ("p.jsonl", "", "has no rows"),
+    ("p.jsonl", f"{GOOD}\n\n{GOOD[:-9]}", "line 3: not valid JSON"),
+    ("p.jsonl", f"{GOOD}\n7", "line 2: Expected an object"),
+    ("p.jsonl", GOOD.replace("1", "null"), "line 1: recipient_answer is empty"),
+    ("p.jsonl", GOOD.replace("1", "NaN"), "line 1: recipient_answer is empty"),
+    ("p.jsonl", GOOD.replace("1", "[1]"), "line 1: recipient_answer must be text"),
+    ("p.jsonl", GOOD.replace("source", "other"), "line 1: Missing column source_prompt"),
+    ("p.jsonl", GOOD[:-1] + ', "recipient_answer": 3}', "appears twice"),
+]
+
+
+@pytest.mark.parametrize("name, text, message", BAD, ids=[case[2] for case in BAD])
+def test_bad_file(tmp_path, name, text, message):
+    with pytest.raises(InputError, match=message) as caught:
+        read_pairs(saved(tmp_path, name, text))
+    assert name in str(caught.value) and "\n" not in str(caught.value)
+
+
+def test_missing_file_and_folder(tmp_path):
+    for path in (tmp_path / "absent.csv", tmp_path):
+        with pytest.raises(InputError, match="Cannot read"):
+            read_pairs(path)
+
+
+@pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_PAIRS"])
+def test_size_limits(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(pair_files, limit, 1)
+    with pytest.raises(InputError, match="Use a sample"):
+        read_pairs(saved(tmp_path, "p.csv", CLEAN))
+
+
+@pytest.mark.parametrize(
+    "item",
+    [
+        {"answer": "First <<4*300=1200>>1200.\nThen <<1200+5=1205>>1205.\n#### 1,205"},
+        {"answer": 1205, "steps": ["<<4*300=1200>>", "<<1200+5=1205>>"]},
+        {"answer": 1205.0, "steps": ["4*300=1200", "1200+5=1205"]},
+        {"answer": "1205", "cot": "<<4*300=1200>> <<1200+5=1205>>"},
+    ],
+)
+def test_question_formats(tmp_path, item):
+    table = pd.DataFrame([{"Question": "How many?", **item}])
+    texts = {"q.jsonl": table.to_json(orient="records", lines=True), "q.csv": table.to_csv()}
+    for name, text in texts.items():
+        [problem] = read_questions(saved(tmp_path, name, text))
+        assert (problem.prompt, problem.answer) == ("How many?", "1205")
+        assert problem.steps == ("4*300=1200", "1200+5=1205")
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [("question\nWhy?", "Missing column answer"), ("question,answer\nWhy?,So ####", "row 2: Noth")],
+)
+def test_bad_questions(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        read_questions(saved(tmp_path, "q.csv", text))

@@ -395,12 +395,13 @@ class _Maker:
                     found[name] = problem
         return found
 
-    def supplies(self) -> set[str]:
-        """The sources that at least half of the trial pairs have."""
-        rng, names = random.Random(0), (*_SEARCHED, "cross_template", "cross_template_partial")
-        trials = list(itertools.islice(filter(None, itertools.islice(self.couples(rng), 500)), 24))
-        counts = Counter(name for couple in trials for name in self.controls(rng, *couple, names))
-        return {name for name, count in counts.items() if 2 * count >= len(trials)}
+# %% ../nbs/04_pairs.ipynb #supplies
+def _supplies(maker: _Maker) -> set[str]:
+    """The sources that at least half of the trial pairs have."""
+    rng, names = random.Random(0), (*_SEARCHED, "cross_template", "cross_template_partial")
+    trials = list(itertools.islice(filter(None, itertools.islice(maker.couples(rng), 500)), 24))
+    counts = Counter(name for couple in trials for name in maker.controls(rng, *couple, names))
+    return {name for name, count in counts.items() if 2 * count >= len(trials)}
 
 # %% ../nbs/04_pairs.ipynb #fill
 def _answers(task: Task) -> list[str]:
@@ -517,7 +518,7 @@ def make_pairs(
     for maker, share in zip(makers, shares, strict=True):
         if share > (capacity := _capacity(maker)):
             raise _too_few(maker.task, f"at most {capacity:,}", share)
-    names = sorted(set.intersection(*(maker.supplies() for maker in makers)))
+    names = sorted(set.intersection(*(_supplies(maker) for maker in makers)))
     used = {key for pair in exclude for key in _identities(pair)}
     streams = [_stream(maker, names, seed, used) for maker in makers]
     answers = cache(_answers)

@@ -256,6 +256,15 @@ def _survey(task: _Sampler) -> tuple[list[str], int]:
                 texts.append(text)
     return texts, max(map(int, re.findall(r"\d+", " ".join(seen))), default=0)
 
+# %% ../nbs/02_templates.ipynb #spec
+def _spec(task: _Sampler) -> str:
+    usual = {"rendering": task.default_rendering, "support": "in-domain", "holdout": 0.2}
+    parts = [f"{k}={getattr(task, k)}" for k, v in usual.items() if getattr(task, k) != v]
+    base = {**task.variables, **task.supports.get(task.support, {})}
+    changed = [(name, d) for name, d in task.space.domains.items() if d != base[name]]
+    parts += [f"{name}={d[0]}..{d[-1]}" for name, d in changed] + ["prefix=true"] * task.prefix
+    return f"{task.name}[{','.join(parts)}]" if parts else task.name
+
 # %% ../nbs/02_templates.ipynb #task
 OPTIONS = ("rendering", "support", "ranges", "holdout", "prefix")
 
@@ -292,12 +301,7 @@ class Task(_Sampler):
     @property
     def spec(self) -> str:
         """The name with every option that is not at its default: `balls[support=wide]`."""
-        usual = {"rendering": self.default_rendering, "support": "in-domain", "holdout": 0.2}
-        parts = [f"{k}={getattr(self, k)}" for k, v in usual.items() if getattr(self, k) != v]
-        base = {**self.variables, **self.supports.get(self.support, {})}
-        changed = [(name, d) for name, d in self.space.domains.items() if d != base[name]]
-        parts += [f"{name}={d[0]}..{d[-1]}" for name, d in changed] + ["prefix=true"] * self.prefix
-        return f"{self.name}[{','.join(parts)}]" if parts else self.name
+        return _spec(self)
 
     def describe(self) -> dict[str, Any]:
         """Plain data that says which problems this task draws."""

@@ -21,7 +21,16 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from .basics import InputError, progress
-from .cells import Cell, read_cells, read_manifest, refresh, sweep, write_manifest
+from scit.cells import (
+    Cell,
+    read_cells,
+    read_manifest,
+    refresh,
+    scratch_folder,
+    store,
+    sweep,
+    write_manifest,
+)
 from .grid_files import Grid, read_grid  # noqa: F401
 from .identity import Plan, locate, plan, prepare
 from scit.parameters import (  # noqa: F401
@@ -61,6 +70,7 @@ def usable_cores() -> int:
     """How many cores this process may keep busy."""
     allowed = getattr(os, "sched_getaffinity", None)
     cores = len(allowed(0)) if allowed else os.cpu_count() or 1
+    cores = min(cores, int(os.environ.get("SLURM_CPUS_ON_NODE", cores)))
     with suppress(OSError, ValueError):  # No quota.
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         cores = min(cores, max(1, quota // period))
@@ -86,7 +96,8 @@ def shares(workers: int | None, cells: int, cores: int, gpus: list[str]) -> list
     limits = {f"{library}_NUM_THREADS": str(threads) for library in libraries}
     if not gpus:
         return [limits] * count
-    return [limits | {"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} for index in range(count)]
+    dealt = (gpus[index % len(gpus) :: count] for index in range(count))
+    return [limits | {"CUDA_VISIBLE_DEVICES": ",".join(own)} for own in dealt]
 
 # %% ../nbs/73a_grid.ipynb #local
 def _run_locally(todo: Plan, workers: int | None, imports: dict[str, str]) -> Generator[Cell]:
@@ -119,9 +130,13 @@ def _slurm_task(todo: Plan, imports: dict[str, str]) -> None:
 def _submit(parts: list[Plan], logs: Path, options: Mapping[str, Any]) -> list[Any]:
     import submitit
 
+    if set(str(logs)) & set("%\\\n"):
+        raise InputError(f"Slurm reads % and \\ in a path as patterns. Rename {logs.parent}.")
     try:
         executor = submitit.SlurmExecutor(logs)
-        executor.update_parameters(**{"job_name": "scit", "time": 240, **options})
+        executor.update_parameters(
+            **{"job_name": "scit", "time": 240, "signal_delay_s": 10, **options}
+        )
         return executor.map_array(_slurm_task, parts, [search_path(parts[0])] * len(parts))
     except (ValueError, submitit.core.utils.FailedJobError) as error:
         reason = " ".join(str(error).split())
@@ -189,6 +204,13 @@ def _turn(out: Path) -> Iterator[None]:
     finally:
         lock.release()
 
+# %% ../nbs/73a_grid.ipynb #recorded
+def _recorded(cell: Cell) -> Cell:
+    if cell.status == "failed" and refresh(cell) != cell:
+        with suppress(OSError), scratch_folder(cell) as scratch:
+            store(cell, scratch)
+    return cell
+
 # %% ../nbs/73a_grid.ipynb #check-options
 def _check_options(workers: int | None, executor: str, slurm: Mapping[str, Any] | None) -> None:
     if workers is not None and workers < 1:
@@ -243,5 +265,5 @@ def run_grid(
             for cell in progress(
                 stack.enter_context(closing(ending)), "cells", total=len(todo.jobs)
             ):
-                cells[cell.identity] = cell
+                cells[cell.identity] = _recorded(cell)
     return list(cells.values())

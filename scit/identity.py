@@ -88,16 +88,16 @@ def _path(finder: _Finder, text: str) -> Input:
         raise InputError(f"There is no file or folder {text!r} in {finder.folder}.")
     return finder.local(text, path)
 
-
+# %% ../nbs/72a_identity.ipynb #guess
 def _guess(finder: _Finder, text: str) -> Input:
-    if (path := find_path(text, finder.folder)) is None:
+    path = find_path(text, finder.folder)
+    if path is None or path != finder.folder / Path(text).expanduser():
         return Input(text)
     weights = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
     holds_weights = any(file.suffix in weights for file in path.glob("*"))
-    if path in (finder.folder / text, Path(text).expanduser()) and (
-        path.is_file() or holds_weights
-    ):
-        return Input(text, (found := finder.local(text, path)).fingerprint, found.stamps)
+    holds_grid = finder.folder.resolve().is_relative_to(path.resolve())
+    if path.is_file() or (holds_weights and not holds_grid):
+        return replace(finder.local(text, path), text=text)
     return Input(text)
 
 # %% ../nbs/72a_identity.ipynb #model
@@ -108,7 +108,7 @@ def _checkpoint(model: Path | str) -> str:
 
 
 def _model(finder: _Finder, text: str) -> Input:
-    bundled = {path.name: path for path in data_path("models").iterdir()}
+    bundled = {path.name: path for path in data_path("models").glob("*")}
     path = bundled.get(text) or find_path(text, finder.folder)
     return finder.local(text, path, _checkpoint) if path else Input(text, _checkpoint(text))
 
@@ -133,7 +133,7 @@ def _combine(text: str, settings: Any, parts: list[Input]) -> Input:
     stamps = {path: stamped for part in parts for path, stamped in part.stamps.items()}
     return Input(text, _digest(settings, [part.fingerprint for part in parts]), stamps)
 
-# %% ../nbs/72a_identity.ipynb #pairs-recipe
+# %% ../nbs/72a_identity.ipynb #pairs
 def _pairs(finder: _Finder, text: str) -> Input:
     from scit.pair_files import read_pairs
 
@@ -141,7 +141,7 @@ def _pairs(finder: _Finder, text: str) -> Input:
     read_pairs(finder.folder / found.text)
     return found
 
-
+# %% ../nbs/72a_identity.ipynb #recipe
 def _recipe(finder: _Finder, text: str) -> Input:
     from scit.recipes import read_recipe
 
@@ -149,9 +149,12 @@ def _recipe(finder: _Finder, text: str) -> Input:
     file = _path(finder, text) if path and path.is_file() else Input(text)
     with chdir(finder.folder):
         recipe = read_recipe(file.text)
-    starts = [("model", recipe.init), ("path", recipe.data)]
+    models = (recipe.init, recipe.backbone, recipe.init_options.get("backbone"))
+    tasks = [recipe.tasks] if isinstance(recipe.tasks, str) else recipe.tasks or []
+    starts = [*(("model", model) for model in models), ("path", recipe.data)]
+    starts += [("task", task) for task in tasks if isinstance(task, str)]
     parts = [finder.find(role, str(value)) for role, value in starts if value]
-    settings = recipe.model_dump(mode="json", exclude={"init", "data"})
+    settings = recipe.model_dump(mode="json", exclude={"init", "backbone", "data"})
     return _combine(file.text, settings, [*parts, Input(text, None, file.stamps)])
 
 # %% ../nbs/72a_identity.ipynb #kinds

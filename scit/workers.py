@@ -120,6 +120,8 @@ def _abandon(*_: object) -> None:
 def serve() -> None:
     """The worker process: run the job on standard input, for as long as that stays open."""
     plan = pickle.load(sys.stdin.buffer)
+    # Beside JupyterLab, importing papermill would spend a second building an unused URL grammar.
+    sys.modules["rfc3987_syntax"] = None  # type: ignore[assignment]
     main = threading.get_ident()
 
     def listen() -> None:
@@ -144,6 +146,9 @@ def search_path(plan: Plan) -> dict[str, str]:
     }
 
 # %% ../nbs/73_workers.ipynb #worker
+_INLINE = "module://matplotlib_inline.backend_inline"
+
+
 @dataclass
 class Worker:
     """A process that runs one job. Call `finish` exactly once."""
@@ -156,7 +161,7 @@ class Worker:
         self.log = tempfile.TemporaryFile()
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-c", "from scit.workers import serve; serve()"],
-            env={**os.environ, "SCIT_PROGRESS": "0", **self.environment},
+            env={**os.environ, "SCIT_PROGRESS": "0", "MPLBACKEND": _INLINE, **self.environment},
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=self.log,

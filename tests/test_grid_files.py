@@ -9,7 +9,7 @@ import nbformat
 import pytest
 
 from scit import identity
-from scit.basics import InputError
+from scit.basics import InputError, data_path, read_yaml
 from scit.cells import write_manifest
 from scit.grid import Grid, plan, read_cells, read_grid, run_grid, shares, visible_gpus
 from scit.parameters import write_notebook
@@ -187,6 +187,7 @@ def test_identity_follows_sources_and_version_but_not_outputs(folder, monkeypatc
         ({"weights": "run"}, "run/deep/config.json", True),
         ({"note": "run"}, "run/model.safetensors", True),
         ({"note": "logs"}, "logs/today.txt", False),
+        ({"note": "."}, "model.pt", False),
         ({"caption": "data.csv"}, "data.csv", False),
     ],
 )
@@ -229,6 +230,20 @@ def test_a_bad_pairs_file_is_refused(folder):
     (folder / "pairs.csv").write_text("question,answer\n1+2?,3\n")
     with pytest.raises(InputError, match="recipient_prompt"):
         identity_of(folder, pairs="pairs.csv")
+
+
+def test_a_recipe_is_identified_by_its_settings_and_data(folder):
+    write_notebook(folder / "own.ipynb", "recipe: RecipeFile = 'tiny-latent-tail'")
+    settings = read_yaml(data_path("recipes", "tiny-latent-tail.yaml"))
+    settings = {**settings, "tasks": None, "data": "rows.jsonl"}
+    seen = []
+    for comment, seed, rows in [("", 1, "a"), ("# tidied", 1, "a"), ("", 2, "a"), ("", 1, "b")]:
+        (folder / "r.yaml").write_text(json.dumps(settings | {"seed": seed}) + "\n" + comment)
+        (folder / "rows.jsonl").write_text(rows)
+        seen.append(identity_of(folder, recipe="r.yaml"))
+    assert seen[0] == seen[1] and len({*seen, identity_of(folder)}) == 4
+    with pytest.raises(InputError, match="no recipe"):
+        identity_of(folder, recipe="absent")
 
 
 def test_task_means_nothing_in_a_notebook_without_scit(folder):
@@ -283,6 +298,7 @@ def test_bad_options_are_refused(folder, options):
         (9, 99, 2, [], 1, [None] * 2),
         (None, 99, 16, ["4", "6"], 8, ["4", "6"]),
         (4, 99, 16, ["4", "6"], 4, ["4", "6", "4", "6"]),
+        (None, 1, 16, ["4", "6"], 16, ["4,6"]),
     ],
 )
 def test_workers_share_the_machine(monkeypatch, workers, cells, cores, gpus, threads, devices):

@@ -139,6 +139,12 @@ def test_failed_cells_keep_their_error_and_are_tried_again(tmp_path):
     assert squares(out) == ["4", "9"] and mended[1] == done
 
 
+def test_a_killed_worker_shows_as_failed(tmp_path):
+    grid = grid_of(tmp_path, "os.kill(os.getppid(), 9)")
+    (cell,) = run_grid(grid, tmp_path / "out")
+    assert "killed by signal 9" in cell.error and read_cells(tmp_path / "out") == [cell]
+
+
 def test_a_changed_checkpoint_is_never_served_its_old_result(tmp_path):
     code = "Path(out, 'square').write_text(Path(weights).read_text())"
     grid, out = grid_of(tmp_path, code, "weights = 'model.pt'"), tmp_path / "out"
@@ -159,7 +165,7 @@ def test_a_checkpoint_replaced_during_the_run_fails_the_cell(tmp_path):
     assert cell.status == "failed" and "changed while the grid ran" in cell.error
 
 
-# Every process of the run, workers included, finds the disk full when it flushes a cell.
+# A process that runs this finds the disk full whenever it flushes a file.
 FULL_DISK = """
 import errno, os
 def fsync(descriptor):
@@ -232,7 +238,10 @@ def test_kernels_get_their_share_of_the_machine(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr("scit.grid.usable_cores", lambda: 6)
-    code = "Path(out, 'square').write_text('{CUDA_VISIBLE_DEVICES} {OMP_NUM_THREADS}'.format_map(os.environ))"  # noqa: E501
+    code = """
+share = os.environ["CUDA_VISIBLE_DEVICES"], os.environ["OMP_NUM_THREADS"]
+Path(out, "square").write_text(" ".join(share))
+"""
     cells = run_grid(grid_of(tmp_path, code, x=[0, 1]), tmp_path / "out")
     assert squares(tmp_path / "out") == ["5 3", "7 3"] and 1 <= usable_cores() <= os.cpu_count()
     assert cells[1].provenance["gpus"] == "7" and "scit" in cells[1].provenance["versions"]

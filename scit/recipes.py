@@ -89,6 +89,7 @@ class Recipe(_Strict):
     data: str | None = None
     updates: PositiveInt = 1500
     batch_size: Annotated[int, Field(ge=2, le=65536)] = 32
+    optimizer: Literal["adamw", "muon"] = "adamw"
     learning_rate: PositiveFloat = 3e-3
     weight_decay: NonNegativeFloat = 0.01
     clip: PositiveFloat = 1.0

@@ -73,8 +73,10 @@ def _feedback(model: LatentModel, hidden: Tensor) -> Tensor:
 # %% ../nbs/13_rollout.ipynb #prefill
 def prefill(model: LatentModel, backbone: Backbone, prompts: Sequence[Sequence[int]]) -> State:
     """Tokenized prompts, paused at step 1."""
-    paths, nodes = (torch.tensor(part, device=model.device) for part in _prefixes(prompts))
-    tokens, rows, positions = nodes.T
+    walks, nodes = _prefixes(prompts)
+    nodes += nodes[:1] * (-len(nodes) % 64 * (len(nodes) > 256))  # oneDNN compiles once per shape
+    paths = torch.tensor(walks, device=model.device)
+    tokens, rows, positions = torch.tensor(nodes, device=model.device).T
     x, rotation = backbone.enter(backbone.embed(tokens)[None], positions[None])
     homes, keys, values = rows * paths.shape[1] + positions, [], []
     for layer in range(model.layers):

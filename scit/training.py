@@ -174,6 +174,27 @@ def stage(recipe: Recipe, steps: int, update: int) -> int | None:
         update / (recipe.curriculum * recipe.updates) * (steps // recipe.latents_per_stage + 1)
     )
 
+# %% ../nbs/52_training.ipynb #optimizers
+def _optimizers(
+    recipe: Recipe, model: LatentModel, weights: Sequence[torch.Tensor]
+) -> list[torch.optim.Optimizer]:
+    tables = {m.weight for m in model.lm.modules() if isinstance(m, torch.nn.Embedding)}
+    tables.add(model.lm.get_output_embeddings().weight)
+    inner = {*model.lm.parameters(), *model.projection.parameters()} - tables
+    matrices = dict.fromkeys(
+        w for w in weights if recipe.optimizer == "muon" and w.ndim == 2 and w in inner
+    )
+    rest, decay = [w for w in weights if w not in matrices], recipe.weight_decay
+    adam = (
+        [torch.optim.AdamW(rest, betas=(0.9, 0.98), weight_decay=decay, fused=True)] if rest else []
+    )
+    muon = (
+        [torch.optim.Muon(list(matrices), weight_decay=decay, adjust_lr_fn="match_rms_adamw")]
+        if matrices
+        else []
+    )
+    return [*adam, *muon]
+
 # %% ../nbs/52_training.ipynb #run
 class _Run:
     def __init__(self, recipe: Recipe, device: str) -> None:
@@ -188,9 +209,7 @@ class _Run:
         self.weights = [
             p for p in torch.nn.ModuleList(parts).to(device).parameters() if p.requires_grad
         ]
-        self.optimizer = torch.optim.AdamW(
-            self.weights, betas=(0.9, 0.98), weight_decay=recipe.weight_decay, fused=True
-        )
+        self.optimizers = _optimizers(recipe, self.model, self.weights)
 
     def at(self, update: int) -> LatentModel:
         """The model with the latent count that it has at this update."""
@@ -207,7 +226,8 @@ class _Run:
         torch.manual_seed(rng.getrandbits(62))
         replaced = stage(recipe, self.model.steps, update)
         if replaced != stage(recipe, self.model.steps, max(update - 1, 0)):
-            self.optimizer.state.clear()
+            for optimizer in self.optimizers:
+                optimizer.state.clear()
         if recipe.minimum_steps:
             model = replace(model, steps=rng.randint(recipe.minimum_steps, model.steps))
         inactive = [lesson for lesson in recipe.interchange if not lesson.transfer]
@@ -225,12 +245,14 @@ class _Run:
         total = torch.stack(
             [getattr(recipe, f"{name}_weight", 1) * term for name, term in terms.items()]
         ).sum()
-        self.optimizer.zero_grad()
+
         total.backward()
         if not torch.nn.utils.clip_grad_norm_(self.weights, recipe.clip, foreach=True).isfinite():
             raise InputError(f"Training diverged at update {update}; lower learning_rate.")
-        self.optimizer.param_groups[0]["lr"] = learning_rate(recipe, update)
-        self.optimizer.step()
+        for optimizer in self.optimizers:
+            optimizer.param_groups[0]["lr"] = learning_rate(recipe, update)
+            optimizer.step()
+            optimizer.zero_grad()
         return {name: term.item() for name, term in terms.items()}
 
     def snapshot(self, done: int) -> LatentModel:
@@ -266,9 +288,8 @@ def _evaluate(run: _Run, done: int, recent: Sequence[dict[str, float]], out: Pat
         pd.DataFrame(run.log).to_csv(path, index=False, float_format="%.4f")
     with atomic(out / "resume.pt") as path:
         weights = [weight.detach() for weight in run.weights]
-        torch.save(
-            {"weights": weights, "optimizer": run.optimizer.state_dict(), "log": run.log}, path
-        )
+        moments = [optimizer.state_dict() for optimizer in run.optimizers]
+        torch.save({"weights": weights, "moments": moments, "log": run.log}, path)
 
 
 def _resume(run: _Run, out: Path) -> int:
@@ -278,7 +299,8 @@ def _resume(run: _Run, out: Path) -> int:
     state = torch.load(out / "resume.pt", map_location="cpu", weights_only=True)
     for weight, saved in zip(run.weights, state["weights"], strict=True):
         weight.detach().copy_(saved)
-    run.optimizer.load_state_dict(state["optimizer"])
+    for optimizer, moments in zip(run.optimizers, state["moments"], strict=True):
+        optimizer.load_state_dict(moments)
     run.log = state["log"]
     return int(run.log[-1]["update"])
 

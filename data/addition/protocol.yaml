@@ -31,7 +31,7 @@ roles:
   shuffled_a: {task: shuffled, data: train_a, init: 10}
   shuffled_b: {task: shuffled, data: train_b, init: 11}
 
-# Further Transformers, outside the 14 roles: two nulls and the failed learning rate.
+# Outside the 14 roles: two nulls, and a Transformer at the failed learning rate.
 extras:
   untrained_a: {task: addition, data: train_a, init: 12, trained: false}
   untrained_b: {task: addition, data: train_b, init: 13, trained: false}
@@ -76,9 +76,10 @@ definitions:
   Row-scaled extractor: The same, after each row of the kept columns is scaled to unit length.
   Random subspace: >-
     The independent pair, with the second signature turned by a random rotation of its rows. Each
-    output bit is rotated on its own, within the centred functions of the input prefix that the bit
-    can see. Rank, spectrum, energy per bit and the causal mask's geometry are kept, and which
-    examples resemble each other is lost. The CKA is the mean over the rotations.
+    output bit is rotated on its own, among the distinct input prefixes that the bit can see, and is
+    then centred again. The rank and the causal mask's geometry are kept, and so is the spectrum,
+    counting each prefix once. Which examples resemble each other is lost. The CKA is the mean over
+    the rotations.
   Carry strata: >-
     The extractor is applied afresh to the rows of the test examples with no carry, one, two, and
     three or more.

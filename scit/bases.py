@@ -8,7 +8,7 @@ __all__ = ['STYLES', 'unpack_tokenizer', 'Base', 'base_in', 'named_base', 'base_
 # %% ../nbs/15a_bases.ipynb #imports
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from .basics import InputError
 from .layout import make_config, quiet_transformers
 from scit.locations import (
+    KNOWN_MODELS,
     TOKENIZER_FILES,
     Location,
     full_name,
@@ -64,22 +65,50 @@ def _read_tokenizer(where: Location, config: Any) -> Any:
 # %% ../nbs/15a_bases.ipynb #base
 @dataclass(frozen=True)
 class Base:
-    """A backbone without weights."""
+    """A backbone without weights. `source` says where its tokenizer came from."""
 
     name: str
     config: Any
     tokenizer: Tokenizer
     bos: int | None
     end: int
+    source: str | None = None
+
+# %% ../nbs/15a_bases.ipynb #locate
+def _locate_base(name: str | Path) -> Location:
+    try:
+        return locate(name)
+    except InputError as error:  # without the list of latent models, which are not backbones
+        raise InputError(f"The backbone {str(error).partition(KNOWN_MODELS)[0]}") from error
+
+# %% ../nbs/15a_bases.ipynb #homes
+def _find_tokenizer(
+    config: Any, beside: Location | None, homes: Sequence[Location | str]
+) -> tuple[Any, str]:
+    tokenizer, failure = _read_tokenizer(beside, config) if beside else None, None
+    if (
+        beside
+        and tokenizer is not None
+        and 0.99 * config.vocab_size <= len(tokenizer) <= config.vocab_size + 3
+    ):
+        return tokenizer, beside.name
+    for home in homes:
+        try:
+            where = _locate_base(home) if isinstance(home, str) else home
+            if (tokenizer := _read_tokenizer(where, config)) is not None:
+                return tokenizer, where.name
+        except InputError as error:
+            failure = failure or error
+    raise failure or InputError(
+        f"{where.name} has no tokenizer files; set backbone to a model that has them."
+    )
 
 # %% ../nbs/15a_bases.ipynb #assemble
-def _assemble(name: str, config: Any, tokenizer: Any, known: Mapping[str, Any]) -> Base:
-    if tokenizer is None:
-        raise InputError(f"{name} has no tokenizer files; set backbone to a model that has them.")
-    plain, bos, end = unpack_tokenizer(tokenizer, config)
+def _assemble(name: str, config: Any, found: tuple[Any, str], known: Mapping[str, Any]) -> Base:
+    plain, bos, end = unpack_tokenizer(found[0], config)
     if (end := known.get("end", end)) is None:
         raise InputError(f"{name} names no end token; set eos_token_id in its config.json.")
-    return Base(name, config, plain, known.get("bos", bos), end)
+    return Base(name, config, plain, known.get("bos", bos), end, found[1])
 
 # %% ../nbs/15a_bases.ipynb #own
 def base_in(where: Location, beside: Location | None = None) -> Base | None:
@@ -88,26 +117,18 @@ def base_in(where: Location, beside: Location | None = None) -> Base | None:
     if "model_type" not in values:
         return None
     config = make_config(values, where.name)
-    tokenizer = _read_tokenizer(beside, config) if beside else None
-    if tokenizer is None:
-        tokenizer = _read_tokenizer(where, config)
-    return _assemble(where.name, config, tokenizer, {})
+    return _assemble(where.name, config, _find_tokenizer(config, beside, [where]), {})
 
 # %% ../nbs/15a_bases.ipynb #named
 def named_base(backbone: str | Path, beside: Location) -> Base:
     """The base with this Hub id or folder, for the weights in `beside`."""
     name = full_name(str(backbone))
-    known = None if local_path(backbone) else known_backbones().get(name)
-    if not known:
-        if base := base_in(locate(backbone), beside):
-            return base
-        raise InputError(f"The backbone {backbone} has no usable config.json; name another.")
-    config = make_config(known["config"], name)
-    tokenizer = _read_tokenizer(beside, config)
-    for home in known["tokenizers"]:
-        if tokenizer is None:
-            tokenizer = _read_tokenizer(locate(home), config)
-    return _assemble(name, config, tokenizer, known)
+    if not local_path(backbone) and (known := known_backbones().get(name)):
+        config = make_config(known["config"], name)
+        return _assemble(name, config, _find_tokenizer(config, beside, known["tokenizers"]), known)
+    if base := base_in(_locate_base(backbone), beside):
+        return base
+    raise InputError(f"The backbone {backbone} has no usable config.json; name another.")
 
 # %% ../nbs/15a_bases.ipynb #guess
 def base_with_shape(vocabulary: int, width: int, layers: int) -> str | None:

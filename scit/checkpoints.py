@@ -98,6 +98,8 @@ def _own(where: Location, asked: _Request) -> LatentModel:
 
 # %% ../nbs/17_checkpoints.ipynb #settle
 def _check_arguments(asked: _Request, where: Location, layout: str) -> None:
+    if where.release and layout != releases()[where.release]["layout"]:
+        raise InputError(f"This is not the published {where.name}; rename its folder.")
     if layout == "plain":
         reason = f"{where.name} is an ordinary language model (scit.wrap can give it latent steps)"
         asked.refuse(("lora_alpha", "stop", *(("steps",) if asked.steps else ())), reason)
@@ -169,6 +171,7 @@ def _settings(contents: Contents, base: Base, alpha: float | None) -> dict[str, 
     return {
         "layout": contents.layout,
         "backbone": base.name,
+        "tokenizer": base.source,
         "lora_rank": contents.rank,
         "lora_alpha": alpha,
         "bos_token": base.bos,

@@ -168,7 +168,7 @@ class Adapters:
 
     def expected(self, found: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The adapters' names and shapes, at the ranks that `found` shows."""
-        shapes = {}
+        shapes: dict[str, tuple[int, int]] = {}
         for layer, weight in self.layers.items():
             outputs, inputs = (weight.T if self.transposed else weight).shape
             down, up = (f"{layer}.lora_{side}.default.weight" for side in "AB")

@@ -42,9 +42,14 @@ Parse = Literal["last", "first", "after_hash"]
 
 
 def _ids(model: LatentModel, name: str, marker: Marker) -> tuple[int, ...]:
-    if isinstance(marker, str):
-        marker = model.tokens(marker)
-    ids, rows = tuple(torch.as_tensor(marker).flatten().tolist()), model.lm.config.vocab_size
+    marker, rows = (
+        model.tokens(marker) if isinstance(marker, str) else marker,
+        model.lm.config.vocab_size,
+    )
+    try:
+        ids = tuple(torch.as_tensor(marker).flatten().tolist())
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} is {marker!r}; give text, an id or a list of ids.") from error
     if not all(type(i) is int and 0 <= i < rows for i in ids):
         raise InputError(
             f"{name} has the ids {list(ids)}, and the model has {rows} embedding rows; "

@@ -10,7 +10,7 @@ import hashlib
 import json
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import chdir
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -73,14 +73,21 @@ class _Finder:
                 raise InputError(f"Cannot read {text!r}: {error.strerror}.") from error
         return self.found[role, text]
 
-    def local(self, text: str, path: Path, hasher: Callable[[Path], str] = _content) -> Input:
-        before, settled = stamp(path), time.time_ns() - 2 * 10**9
+    def local(
+        self,
+        text: str,
+        path: Path,
+        hasher: Callable[[Path], str] = _content,
+        watched: Sequence[Path] = (),
+    ) -> Input:
+        settled = time.time_ns() - 2 * 10**9
+        before = {str(one): stamp(one) for one in watched or [path]}
         key = _digest(__version__, hasher.__name__, str(path), before)
         fingerprint = self.known.get(key) or hasher(path)
-        if all(changed < settled for *_, changed in before.values()):
+        if all(changed < settled for files in before.values() for *_, changed in files.values()):
             self.hashes[key] = fingerprint
         as_typed = path in (self.folder / text, data_path("models", text))
-        return Input(text if as_typed else str(path), fingerprint, {str(path): before})
+        return Input(text if as_typed else str(path), fingerprint, before)
 
 # %% ../nbs/72a_identity.ipynb #paths
 def _path(finder: _Finder, text: str) -> Input:
@@ -94,23 +101,25 @@ def _guess(finder: _Finder, text: str) -> Input:
     if path is None or path != finder.folder / Path(text).expanduser():
         return Input(text)
     weights = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
-    holds_weights = any(file.suffix in weights for file in path.glob("*"))
+    holds_model = any(
+        file.suffix in weights or file.name == "config.json" for file in path.glob("*")
+    )
     holds_grid = finder.folder.resolve().is_relative_to(path.resolve())
-    if path.is_file() or (holds_weights and not holds_grid):
+    if path.is_file() or (holds_model and not holds_grid):
         return replace(finder.local(text, path), text=text)
     return Input(text)
 
 # %% ../nbs/72a_identity.ipynb #model
-def _checkpoint(model: Path | str) -> str:
-    from scit.checkpoints import fingerprint
-
-    return fingerprint(str(model))
-
-
 def _model(finder: _Finder, text: str) -> Input:
-    bundled = {path.name: path for path in data_path("models").glob("*")}
-    path = bundled.get(text) or find_path(text, finder.folder)
-    return finder.local(text, path, _checkpoint) if path else Input(text, _checkpoint(text))
+    from scit import locations
+
+    path = find_path(text, finder.folder) or locations.local_path(text)
+    if path is None:
+        return Input(text, locations.fingerprint(text))
+    home = path if path.is_dir() else path.parent
+    weights = locations.weight_files(locations.locate(path))
+    names = {*weights, "config.json", *locations.OWN_FILES, *locations.TOKENIZER_FILES}
+    return finder.local(text, path, locations.fingerprint, [home / name for name in names])
 
 # %% ../nbs/72a_identity.ipynb #task
 def _task(finder: _Finder, text: str) -> Input:
@@ -149,9 +158,9 @@ def _recipe(finder: _Finder, text: str) -> Input:
     file = _path(finder, text) if path and path.is_file() else Input(text)
     with chdir(finder.folder):
         recipe = read_recipe(file.text)
-    models = (recipe.init, recipe.backbone, recipe.init_options.get("backbone"))
     tasks = [recipe.tasks] if isinstance(recipe.tasks, str) else recipe.tasks or []
-    starts = [*(("model", model) for model in models), ("path", recipe.data)]
+    starts: list[tuple[str | None, Any]] = [("model", recipe.init), ("model", recipe.backbone)]
+    starts += [("path", recipe.data), (None, recipe.init_options.get("backbone"))]
     starts += [("task", task) for task in tasks if isinstance(task, str)]
     parts = [finder.find(role, str(value)) for role, value in starts if value]
     settings = recipe.model_dump(mode="json", exclude={"init", "backbone", "data"})

@@ -216,6 +216,27 @@ def test_a_remembered_hash_is_dropped_when_only_the_change_time_tells(folder, mo
     assert plan(grid, folder / "out")[0].inputs["weights"] != {"w.bin": "remembered"}
 
 
+@pytest.mark.parametrize("model", ["copy", "copy/model.safetensors"])
+def test_a_model_is_identified_by_every_file_that_load_reads(folder, monkeypatch, model):
+    write_notebook(folder / "own.ipynb", "model = 'tiny-latent-tail'", imports="import scit")
+    copy = shutil.copytree(data_path("models", "tiny-latent-tail"), folder / "copy")
+    monkeypatch.setattr(identity.time, "time_ns", lambda: 2**63)
+    grid = Grid("own.ipynb", {"model": model}, folder=folder)
+    first = identity.prepare(grid, folder / "out")
+    write_manifest(folder / "out", [], first.hashes)
+    bundled = cells_of(folder, "")[0].inputs["model"]["tiny-latent-tail"]
+    assert first.hashes and first.jobs[0].cell.inputs["model"][model] == bundled
+    (copy / "training.log").write_text("step 1")
+    seen = [identity_of(folder, model=model)]
+    for name in ("tokenizer.json", "scit.json", "model.safetensors"):
+        with (copy / name).open("a") as file:
+            file.write(" ")
+        seen.append(identity_of(folder, model=model))
+    assert seen[0] == first.jobs[0].cell.identity and len(set(seen)) == 4
+    with pytest.raises(InputError, match="tiny-latent-tail"):
+        identity_of(folder, model="tiny-latent-tale")
+
+
 def test_paths_start_beside_the_grid_and_then_in_the_working_directory(folder):
     grid = Grid("own.ipynb", {"weights": "w.bin"}, folder=folder)
     (folder.parent / "w.bin").write_text("far")

@@ -12,22 +12,26 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .bases import Base, base_in, base_with_shape, baseline, check_style, named_base
 from .basics import InputError
-from .layout import open_folder, read_about
+from .layout import Public, open_folder, read_about
 from scit.locations import (
     OWN_FILES,
     Location,
     checkpoint_hash,
+    full_name,
     is_own,
+    local_path,
     locate,
+    on_hub,
     releases,
     weight_files,
 )
 from .locations import fingerprint as fingerprint
 from .models import MAX_STEPS, LatentModel, StopRule, published_format
-from .published import Contents, build, survey
+from .published import ADDED_TOKENS, Contents, build, survey
 from .weights import Weights
 
 # %% ../nbs/17_checkpoints.ipynb #device
@@ -46,7 +50,10 @@ def _device(device: str | torch.device | None) -> torch.device:
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-def _dtype(dtype: str | torch.dtype | None, device: torch.device, size: int = 0) -> torch.dtype:
+def _dtype(
+    dtype: str | torch.dtype | None, device: torch.device, stored: dict[str, Tensor]
+) -> torch.dtype:
+    size = sum(tensor.numel() for tensor in stored.values())
     default = "bfloat16" if device.type == "cuda" and size > 2e9 else "float32"
     name = str(dtype or default).removeprefix("torch.")
     if name not in _DTYPES:
@@ -65,7 +72,7 @@ class _Request:
     style: str | None
 
     def __post_init__(self) -> None:
-        _dtype(self.dtype, self.device)
+        _dtype(self.dtype, self.device, {})
         check_style(self.style)
         steps, alpha = self.steps, self.lora_alpha
         if steps is not None and (type(steps) is not int or not 0 <= steps <= MAX_STEPS):
@@ -80,6 +87,18 @@ class _Request:
             if getattr(self, name) is not None:
                 raise InputError(f"{name} does not apply, because {reason}; leave it out.")
 
+# %% ../nbs/17_checkpoints.ipynb #public
+def _public(adapter: dict[str, Any], asked: _Request) -> Public:
+    """The backbone that an adapter names, with room for its added rows."""
+    name = adapter["backbone"]
+    where = locate(name) if local_path(name) else on_hub(full_name(name), adapter.get("revision"))
+    base = base_in(where) or named_base(name, where)
+    weights = Weights([where.fetch(file) for file in weight_files(where)])
+    contents = survey(weights, where.name)
+    dtype = _dtype(asked.dtype, asked.device, contents.used)
+    lm, _ = build(weights, contents, base, 0, dtype, asked.device, where.name, ADDED_TOKENS)
+    return lm, base.tokenizer
+
 # %% ../nbs/17_checkpoints.ipynb #own
 def _own(where: Location, asked: _Request) -> LatentModel:
     asked.refuse(("backbone", "lora_alpha", "style"), f"{where.name} records its own settings")
@@ -88,8 +107,8 @@ def _own(where: Location, asked: _Request) -> LatentModel:
     paths = {file: where.fetch(file) for file in OWN_FILES if file in where.files}
     if "model.safetensors" not in paths:
         raise InputError(f"{where.name} lacks model.safetensors; copy the checkpoint again.")
-    size = sum(t.numel() for t in Weights([paths["model.safetensors"]]).shapes.values())
-    model = open_folder(folder, _dtype(asked.dtype, asked.device, size))
+    dtype = _dtype(asked.dtype, asked.device, Weights([paths["model.safetensors"]]).shapes)
+    model = open_folder(folder, dtype, _public(adapter, asked) if "backbone" in adapter else None)
     model.lm.to(asked.device)
     model.projection.to(asked.device)
     settings = {"backbone": adapter.get("backbone"), "lora_alpha": adapter.get("alpha")}
@@ -150,7 +169,7 @@ def _foreign(where: Location, asked: _Request) -> LatentModel:
         asked.refuse(("lora_alpha",), f"{where.name} has no LoRA adapters")
     base = named or _inferred_base(where, contents)
     alpha = asked.lora_alpha or preset.get("lora_alpha", 32)
-    dtype = _dtype(asked.dtype, asked.device, sum(t.numel() for t in contents.used.values()))
+    dtype = _dtype(asked.dtype, asked.device, contents.used)
     lm, projection = build(weights, contents, base, alpha, dtype, asked.device, where.name)
     if contents.layout == "plain":
         model = baseline(lm, base, asked.style)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['KNOWN_MODELS', 'OWN_FILES', 'TOKENIZER_FILES', 'releases', 'known_backbones', 'bundled_models', 'full_name',
-           'Location', 'local_path', 'locate', 'weight_files', 'is_own', 'checkpoint_hash', 'fingerprint']
+           'Location', 'on_hub', 'local_path', 'locate', 'weight_files', 'is_own', 'checkpoint_hash', 'fingerprint']
 
 # %% ../nbs/15_locations.ipynb #imports
 import hashlib
@@ -101,13 +101,14 @@ def _refusal(name: str, error: Exception) -> InputError | None:
 
 # %% ../nbs/15_locations.ipynb #unreachable
 def _unreachable(name: str, error: Exception) -> InputError:
-    reason = str(error).strip().partition("\n")[0][:160] or type(error).__name__
+    reason = str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
     return _unknown(
         name, f"is not cached and cannot be downloaded ({reason})", "check the network, or "
     )
 
 # %% ../nbs/15_locations.ipynb #on-hub
-def _on_hub(name: str, revision: str | None) -> Location:
+def on_hub(name: str, revision: str | None) -> Location:
+    """A repository's listing, from the Hub or else from the cache."""
     from huggingface_hub.constants import HF_HUB_ETAG_TIMEOUT
 
     preset = releases().get(name, {})
@@ -167,7 +168,7 @@ def locate(model: str | Path, revision: str | None = None) -> Location:
     name = full_name(str(model))
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or name.endswith(_SUFFIXES):
         raise _unknown(name, "no known model")
-    return _on_hub(name, revision)
+    return on_hub(name, revision)
 
 # %% ../nbs/15_locations.ipynb #names
 OWN_FILES = ("scit.json", "model.safetensors", "tokenizer.json")

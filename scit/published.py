@@ -111,14 +111,18 @@ def build(
     dtype: torch.dtype,
     device: torch.device,
     where: str,
+    spare: int = 0,
 ) -> tuple[Any, nn.Module]:
-    """The backbone, with LoRA merged in, and the projection."""
+    """The backbone, with LoRA merged in, and the projection. `spare` rows stay unwritten."""
     config = _configured(base, weights, contents)
+    rows, config.vocab_size = config.vocab_size, config.vocab_size + spare
     with device:
-        lm = empty_lm(config, dtype)
+        lm = empty_lm(config, dtype).requires_grad_(False)
         codi = contents.layout == "codi"
         projection = codi_projection(config.hidden_size) if codi else nn.Identity()
     targets, adapted = _stored_names(lm, contents)
+    tables = {lm.get_input_embeddings().weight, lm.get_output_embeddings().weight}
+    targets = {name: t[:rows] if t in tables else t for name, t in targets.items()}
     targets |= dict(projection.named_parameters("prj"))
     found = dict(contents.used)
     if config.tie_word_embeddings:

@@ -291,6 +291,11 @@ def test_a_bad_configuration(text, problem, file):
     assert problem in refusal(file, steps=2)
 
 
+def test_a_configuration_that_transformers_cannot_build(file):
+    write_base(file.parent, tiny_config().from_dict(tiny_config().to_dict(), hidden_act="SiLU."))
+    assert "SiLU." in refusal(file, steps=2)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_configuration_saved_on_windows(encoding, file, codi):
     path = write_base(file.parent, tiny_config()) / "config.json"
@@ -334,6 +339,7 @@ def test_our_own_layout(own, base):
     model = load(own / "model.safetensors", steps=5, stop=Settled())
     assert (model.name, model.steps, model.trained_steps, model.stop) == ("own", 5, 3, Settled())
     assert model.describe()["steps_differ_from_training"]
+    assert len({path.stat().st_mode for path in own.iterdir()}) == 1
     assert not load(own).describe()["steps_differ_from_training"]
     for name, value in {"backbone": base, "lora_alpha": 8, "style": "scratchpad"}.items():
         assert f"{name} does not apply" in refusal(own, **{name: value})
@@ -347,9 +353,9 @@ def test_our_own_layout_with_a_file_cut_or_missing(name, own):
     assert "own" in refusal(own)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_our_adapter_layout(family, tmp_path):
-    state, peft = trained(config := tiny_config(family))
+@pytest.mark.parametrize("family, tied", [("gpt2", True), ("llama", False)])
+def test_our_adapter_layout(family, tied, tmp_path):
+    state, peft = trained(config := tiny_config(family, tied))
     public = trained(config, "plain")[1]
     body = {key.removeprefix(CODI).replace("base_layer.", ""): t for key, t in state.items()}
     public.load_state_dict({key: body[key][: len(t)] for key, t in public.state_dict().items()})

@@ -15,7 +15,16 @@ _HOMES = {
     "load": "checkpoints",
     "Patch": "patching",
     "interchange": "engine",
+    "decode": "engine",
+    "Engine": "engine",
+    "Sampling": "scoring",
+    "Thresholds": "verdicts",
     "diagnose": "protocol",
+    "train": "training",
+    "wrap": "wrapping",
+    "read_pairs": "pair_files",
+    "save_result": "results",
+    "read_result": "results",
 }
 __all__ = sorted(_HOMES)
 

@@ -8,6 +8,7 @@ __all__ = ['InputError', 'data_path', 'atomic', 'read_yaml', 'progress', 'versio
 # %% ../nbs/01_basics.ipynb #imports
 import os
 import platform
+import re
 import sys
 import uuid
 from collections.abc import Iterable, Iterator
@@ -45,8 +46,10 @@ def atomic(path: Path) -> Iterator[Path]:
     finally:
         scratch.unlink(missing_ok=True)
 
-# %% ../nbs/01_basics.ipynb #read-yaml
+# %% ../nbs/01_basics.ipynb #loader
 class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers: dict[Any, Any] = {}
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         keys = [key.value for key, _ in node.value]
         for key, _ in node.value:
@@ -57,6 +60,16 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+for _tag, _pattern in {
+    "null": "~|null|Null|NULL|",
+    "bool": "true|True|TRUE|false|False|FALSE",
+    "int": "[-+]?(0|[1-9][0-9]*)",
+    "float": r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?",
+    "merge": "<<",
+}.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None)
+
+# %% ../nbs/01_basics.ipynb #read-yaml
 def read_yaml(path: Path) -> dict[str, Any]:
     """The mapping in a YAML file."""
     try:

@@ -122,7 +122,7 @@ def _necessity(book: _Ledger, active: Patch, rival: Patch) -> str | None:
     clean, hit, other = (
         book.rate(p) for p in (CLEAN, *(replace(r, source="corruption") for r in (active, rival)))
     )
-    drop = (clean or other) - hit if hit and other else None  # type: ignore[operator]
+    drop = (clean or other) - hit if hit and other else None
     large = book.check(f"corrupting {active} hurts", drop, ">=", book.limits.drop)
     if not (drop and hit and other):
         return None
@@ -157,33 +157,52 @@ def _no_call(book: _Ledger, kind: str) -> dict[str, Any]:
     limits = book.limits
 
     def rate(patch: Patch) -> str:
-        found = book.evidence.rate(Measure(patch))
-        return f"{found.value:.2f}" if found else "not run"
+        scored, decoded = (book.evidence.rate(Measure(patch, how)) for how in (False, True))
+        also = f" ({decoded.value:.2f} when decoded)" if decoded else ""
+        return f"{scored.value:.2f}{also}" if scored else "not run"
 
     segments = f"latent tail {rate(Patch())}, prompt prefix {rate(Patch(segment='prompt'))}"
     reason, remedy = {
         "incompetent": (
-            f"Competence is below {limits.competence:.2f}: the model does not solve this task unpatched, so no patch is interpreted.",
-            "Check the load with `scit accuracy`, choose a task that the model can do, or train it further.",
+            (
+                f"Competence is below {limits.competence:.2f}: the model does not solve this "
+                "task unpatched, so no patch is interpreted."
+            ),
+            (
+                "Check the load with `scit accuracy`, choose a task that the model can do, or "
+                "train it further."
+            ),
         ),
         "incomplete": (
-            f"The competence gate and both segments' patches must run, and one did not ({segments}).",
+            (
+                "The competence gate and both segments' patches must run, and one did not "
+                f"({segments})."
+            ),
             "A prompt patch needs a recipient and a source with equally many tokens.",
         ),
         "hidden": (
-            f"The hidden state is the carrier: h alone transfers ({rate(HIDDEN)}), so no part of the cache is named.",
+            (
+                f"The hidden state is the carrier: h alone transfers ({rate(HIDDEN)}), so no "
+                "part of the cache is named."
+            ),
             "Patches at earlier steps, which `--full` runs, show where h gets its content.",
         ),
         "diffuse": (
             f"The carrier is not localised: {segments}, whole cache {rate(Patch(segment='full'))}.",
-            f"A call needs one segment to reach {limits.floor:.2f}, by score and by decoding, with the other at {limits.ceiling:.2f} or less.",
+            (
+                f"A call needs one segment to reach {limits.floor:.2f}, by score and by "
+                f"decoding, with the other at {limits.ceiling:.2f} or less."
+            ),
         ),
         "unspecific": (
-            f"A random source comes within {limits.gap:.2f} of the oracle, so the transfer is not specific to it.",
+            (
+                f"A random source comes within {limits.gap:.2f} of the oracle, so the transfer "
+                "is not specific to it."
+            ),
             "More candidates, or answers that lie further apart, would lower that baseline.",
         ),
     }[kind]
-    return {"no_call_reason": reason, "remedy": remedy}
+    return {"no_call_kind": kind, "no_call_reason": reason, "remedy": remedy}
 
 # %% ../nbs/33_carrier_rules.ipynb #decide
 def _decide(
@@ -242,7 +261,7 @@ def judge(
 def rejudge(
     rows: pd.DataFrame, about: Mapping[str, Any], thresholds: Thresholds | None = None
 ) -> Verdict:
-    """Judge a result's rows, given its `verdict.json`. If anything is `wanted`, it needs a rerun."""
+    """Judge stored rows, given their `verdict.json`. Anything `wanted` needs a rerun."""
     verdict = judge(
         Evidence.from_rows(rows, about["quick"]),
         thresholds or Thresholds(**about["thresholds"]),

@@ -75,7 +75,7 @@ def _outcomes(
     own: NDArray[Any],
     clean: NDArray[Any],
 ) -> pd.DataFrame:
-    """`logp` is [patch, pair, label], with one more place for a source's answer that has no label."""
+    """`logp` is [patch, pair, label], with one more place for an unlabelled own answer."""
     best, lead = winners(logp)
     main = [labels.index("counterfactual"), labels.index("recipient")]
     gain, loss = (logp[..., main] - clean).reshape(-1, 2).T
@@ -115,7 +115,7 @@ class _Scorer(Sweeper):
         keys = [
             (p.recipient, p.candidates["counterfactual"], p.candidates["recipient"]) for p in pairs
         ]
-        clean = [self._clean.get(key) for key in keys]
+        clean: list[Any] = [self._clean.get(key) for key in keys]
         if cold := any(known is None for known in clean):
             patches.append(Patch(segment=None, source=source_of(patches[0])))
         labels = list(dict.fromkeys(label for pair in pairs for label in pair.candidates))
@@ -277,7 +277,7 @@ class Engine(_Decoder):
     def attention(
         self, pairs: Sequence[Pair], patch: Patch
     ) -> Iterator[tuple[list[int], State, torch.Tensor]]:
-        """Batches of pairs, their paused state, and weights [pair, layer, K/V head, query head, slot]."""
+        """Pairs, their paused state, and weights [pair, layer, K/V head, query head, slot]."""
         model = self.model
         for one in self.sweep(pairs, [patch], self.answer_tokens(pairs, [patch])):
             with torch.no_grad():

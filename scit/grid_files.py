@@ -9,13 +9,10 @@ __all__ = ['MAX_CELLS', 'Grid', 'read_grid', 'expand']
 import itertools
 import json
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from .basics import InputError, read_yaml
 from .parameters import Notebook, near_miss
@@ -56,33 +53,16 @@ class Grid:
         if (size := math.prod(map(len, self.axes.values()))) > MAX_CELLS:
             raise InputError(f"The grid has {size:,} cells; the limit is {MAX_CELLS:,}. Split it.")
 
-# %% ../nbs/71_grid_files.ipynb #loader
-class _PlainLoader(yaml.SafeLoader):
-    yaml_implicit_resolvers: dict[Any, Any] = {}
-
-
-for _tag, _pattern in {
-    "null": "~|null|Null|NULL|",
-    "bool": "true|True|TRUE|false|False|FALSE",
-    "int": "[-+]?(0|[1-9][0-9]*)",
-    "float": r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?",
-    "merge": "<<",
-}.items():
-    _PlainLoader.add_implicit_resolver(
-        f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None
-    )
-
 # %% ../nbs/71_grid_files.ipynb #read-grid
 def read_grid(path: str | Path) -> Grid:
     """The grid in a YAML file."""
     path = Path(path)
-    for key in read_yaml(path):
+    for key in (content := read_yaml(path)):
         if key not in (keys := ("notebook", "parameters", "axes")):
             raise InputError(f"{path} has an unknown key `{key}`. {near_miss(key, keys)}")
-    content = yaml.load(path.read_bytes(), _PlainLoader)
     given = {key: value for key, value in content.items() if value is not None}
     parameters, axes = given.get("parameters", {}), given.get("axes", {})
-    return Grid(content.get("notebook"), parameters, axes, path.absolute().parent)
+    return Grid(given.get("notebook", ""), parameters, axes, path.absolute().parent)
 
 # %% ../nbs/71_grid_files.ipynb #choices
 _Choice = tuple[Any, dict[str, Any]]

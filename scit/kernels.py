@@ -86,7 +86,7 @@ class PackedLinear:
             y = ACTIVATIONS[self.activation](F.linear(x, self.weight, self.bias))
             return y if residual is None else y + residual
         self._calls += 1
-        if self.pack and self._calls == 4:
+        if self.pack and self._calls == 32:
             self._stored = torch.ops.mkldnn._reorder_linear_weight(self.weight, 256)
         kernel = torch.ops.mkldnn._linear_pointwise
         if residual is not None and self.activation is None:

@@ -226,7 +226,7 @@ class LatentModel(_Text):
 
 # %% ../nbs/11_models.ipynb #describe
 def _describe(model: LatentModel) -> dict[str, Any]:
-    stop = model.stop and getattr(model.stop, "__name__", repr(model.stop))
+    stop = getattr(model.stop, "__name__", repr(model.stop)) if model.stop else None
     described = {
         "name": model.name,
         "architecture": model.lm.config.model_type,

@@ -13,6 +13,7 @@ import random
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from numbers import Integral, Real
@@ -353,8 +354,12 @@ class _Maker:
         self.shapes, self.unseen = _Shapes(model), _unseen_test(task, model)
         wordings = [seen["rendering"] for seen in _training(task, model)] or task.wordings
         others = [name for name in task.wordings if name in wordings and name != task.rendering]
-        self.cross = [task.with_options(rendering=name) for name in others]
         self.length = cache(lambda text: len(model.tokens(text)) if model else 0)
+        self.cross = list[Task]()
+        for other in (task.with_options(rendering=name) for name in others):
+            with suppress(InputError):  # a wording that a small vocabulary cannot read
+                self.length(other.sample(random.Random(0)).prompt)
+                self.cross.append(other)
 
     def couples(self, rng: random.Random) -> Iterator[tuple[Problem, Problem] | None]:
         """Recipients with their oracles, without end; None for each failed attempt."""

@@ -177,7 +177,7 @@ def check_patch(patch: Patch, layers: int, heads: int, stop: int) -> None:
 
 # %% ../nbs/20_patching.ipynb #groups
 def layer_groups(layers: int) -> dict[str, tuple[int, ...]]:
-    """All layers, the final third, its halves, and the rest. Empty or repeated groups are left out."""
+    """All layers, the final third, its halves, and the rest; none empty or repeated."""
     every = tuple(range(layers))
     late = every[2 * layers // 3 :]
     groups = {"all": every, "late": late, "late, first half": late[: len(late) // 2]}

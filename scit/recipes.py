@@ -143,7 +143,8 @@ def read_recipe(recipe: str | Path | Recipe | dict[str, Any], **changes: Any) ->
         path = data_path("recipes", f"{recipe}.yaml") if bundled else Path(recipe).expanduser()
         if not path.is_file():
             raise InputError(
-                f"There is no recipe {recipe}. Give a YAML file or one of: {', '.join(recipe_names())}."
+                f"There is no recipe {recipe}. Give a YAML file or one of: "
+                f"{', '.join(recipe_names())}."
             )
         where, recipe = str(recipe), read_yaml(path)
         for key in ("data", "init", "backbone"):

@@ -114,7 +114,8 @@ class Sampling:
             or not 0 < self.top_p <= 1
         ):
             raise InputError(
-                f"{self}: use samples and top_k from 1, a positive temperature, and top_p in (0, 1]."
+                f"{self}: use samples and top_k from 1, a positive temperature, and top_p "
+                "in (0, 1]."
             )
 
     def draw(self, logits: Tensor, uniform: Tensor) -> Tensor:

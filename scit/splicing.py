@@ -38,7 +38,8 @@ def prompt_spans(
             )
     if len(spans[0]) != len(spans[1]):
         raise InputError(
-            f"The {'prompt' if field is None else f'field {field!r}'} has {len(spans[0])} tokens in the "
+            f"The {'prompt' if field is None else f'field {field!r}'} has {len(spans[0])} "
+            "tokens in the "
             f"recipient and {len(spans[1])} in the source, so its entries cannot be aligned; "
             "give both the same length, or patch the latent segment."
         )

@@ -7,6 +7,7 @@ __all__ = ['learning_rate', 'stage', 'train']
 
 # %% ../nbs/52_training.ipynb #imports
 import copy
+import hashlib
 import json
 import math
 import random
@@ -22,9 +23,10 @@ from filelock import FileLock, Timeout
 
 from .accuracy import answers, held_out_problems
 from .basics import InputError, atomic, progress, versions
-from .checkpoints import load
+from .checkpoints import choose_device, load
 from .kernels import linear
 from .layout import pretrained, read_about, save
+from .locations import fingerprint
 from .models import Blind, LatentModel, Settled, codi_projection, published_format
 from .objectives import losses, target_ids
 from .pair_files import read_questions
@@ -98,7 +100,8 @@ def _start(recipe: Recipe, data: _Data) -> LatentModel:
         largest = max([99, *(task.largest_number for task in data.tasks)])
         if largest > 20_000:
             raise InputError(
-                f"Numbers reach {largest:,}, and a model from scratch has a token for each up to 20,000; use a backbone."
+                f"Numbers reach {largest:,}, and a model from scratch has a token for each "
+                "up to 20,000; use a backbone."
             )
         shape = (recipe.model or Shape()).model_dump()
         model = scratch_model(texts, steps=steps, style=style, largest_number=largest, **shape)
@@ -128,7 +131,8 @@ def _check(recipe: Recipe, model: LatentModel, data: _Data) -> None:
         )
         if length + len(model.format.closing) > model.context:
             raise InputError(
-                f"{p.prompt[:40]!r} needs {length} positions of the model's {model.context}; shorten it."
+                f"{p.prompt[:40]!r} needs {length} positions of the model's {model.context}; "
+                "shorten it."
             )
 
 # %% ../nbs/52_training.ipynb #lora
@@ -195,6 +199,25 @@ def _optimizers(
     )
     return [*adam, *muon]
 
+# %% ../nbs/52_training.ipynb #recorded
+def _recorded(recipe: Recipe) -> dict[str, Any]:
+    recorded = recipe.model_dump(mode="json")
+    for holder, key in [
+        (recorded, "data"),
+        (recorded, "init"),
+        (recorded, "backbone"),
+        (recorded["init_options"], "backbone"),
+    ]:
+        if holder.get(key) and (path := Path(holder[key])).exists():
+            holder[key] = {"name": path.resolve().name}
+            if key != "backbone":
+                holder[key]["hash"] = (
+                    hashlib.sha256(path.read_bytes()).hexdigest()
+                    if key == "data"
+                    else fingerprint(path)
+                )
+    return recorded
+
 # %% ../nbs/52_training.ipynb #run
 class _Run:
     def __init__(self, recipe: Recipe, device: str) -> None:
@@ -202,7 +225,7 @@ class _Run:
         self.recipe, self.data, self.log = recipe, _data(recipe), list[dict[str, float]]()
         self.model = _start(recipe, self.data)
         _check(recipe, self.model, self.data)
-        simcot = recipe.objective == "simcot"
+        self.recorded, simcot = _recorded(recipe), recipe.objective == "simcot"
         self.decoder = copy.deepcopy(self.model.lm).requires_grad_(True) if simcot else None
         self.lora = _adapt(recipe, self.model)
         parts = filter(None, (self.model.lm, self.model.projection, self.decoder))
@@ -268,7 +291,7 @@ class _Run:
 # %% ../nbs/52_training.ipynb #saving
 def _keep(run: _Run, done: int, folder: Path) -> None:
     recipe = run.recipe
-    record = {"recipe": recipe.model_dump(mode="json"), "seed": recipe.seed, "updates": done}
+    record = {"recipe": run.recorded, "seed": recipe.seed, "updates": done}
     record |= {
         "planted": recipe.planted,
         "held_out_accuracy": run.log[-1]["accuracy"],
@@ -308,8 +331,8 @@ def _resume(run: _Run, out: Path) -> int:
 _FILES = ("scit.json", "model.safetensors", "tokenizer.json", "resume.pt", "log.csv", "recipe.json")
 
 
-def _claim(out: Path, recipe: Recipe, overwrite: bool) -> None:
-    wanted, note = recipe.model_dump(mode="json"), out / "recipe.json"
+def _claim(out: Path, run: _Run, overwrite: bool) -> None:
+    recipe, wanted, note = run.recipe, run.recorded, out / "recipe.json"
     if not overwrite and any((out / name).exists() for name in _FILES):
         finished = read_about(out)["record"].get("recipe") if (out / "scit.json").exists() else None
         if (finished or (note.exists() and json.loads(note.read_bytes()))) == wanted:
@@ -340,11 +363,11 @@ def train(
     """Train to the end, or go on from where `out` left off. Returns the log."""
     recipe, out = read_recipe(recipe, **changes), Path(out)
     with torch.random.fork_rng(), torch.enable_grad():
-        run = _Run(recipe, device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        run = _Run(recipe, str(choose_device(device)))
         out.mkdir(parents=True, exist_ok=True)
         try:
             with FileLock(out / ".lock", timeout=0):
-                _claim(out, recipe, overwrite)
+                _claim(out, run, overwrite)
                 if not (out / "scit.json").exists():
                     _loop(run, out)
         except Timeout:
@@ -355,7 +378,7 @@ def train(
 
 
 def _loop(run: _Run, out: Path) -> None:
-    recipe, start, recent = run.recipe, _resume(run, out), []
+    recipe, start, recent = run.recipe, _resume(run, out), list[dict[str, float]]()
     bar = progress(
         range(start + 1, recipe.updates + 1), "training", initial=start, total=recipe.updates
     )

@@ -89,6 +89,7 @@ class Verdict:
     context_bound: bool | None = None
     copying: bool | None = None
     borderline: bool = False
+    no_call_kind: str | None = None
     no_call_reason: str | None = None
     remedy: str | None = None
     checks: tuple[Check, ...] = ()
@@ -133,9 +134,18 @@ class Verdict:
 
 # %% ../nbs/32_verdicts.ipynb #explain
 _NECESSITY = {
-    "full": "Corrupting it destroys the model's own answer, and corrupting the other segment does not: full necessity.",
-    "partial": "Corrupting it hurts more than corrupting the other segment, but falls short of full necessity: partial necessity.",
-    "none": "Corrupting it hurts no more than corrupting the other segment, so it is sufficient but not shown to be necessary.",
+    "full": (
+        "Corrupting it destroys the model's own answer, and corrupting the other segment does "
+        "not: full necessity."
+    ),
+    "partial": (
+        "Corrupting it hurts more than corrupting the other segment, but falls short of full "
+        "necessity: partial necessity."
+    ),
+    "none": (
+        "Corrupting it hurts no more than corrupting the other segment, so it is sufficient "
+        "but not shown to be necessary."
+    ),
     None: "Necessity was not tested.",
 }
 
@@ -157,13 +167,17 @@ def _explain_call(v: Verdict) -> list[str]:
         v.context_bound
         and "No simpler control matches the oracle, so the carrier is context-bound.",
         v.copying
-        and "A random source brings its own answer along, so the model copies what this region holds.",
+        and (
+            "A random source brings its own answer along, so the model copies what this region "
+            "holds."
+        ),
     ]
     return [sentence for sentence in sentences if isinstance(sentence, str) and sentence]
 
 
 def _explain_no_call(v: Verdict) -> list[str]:
-    return [text for text in (v.no_call_reason, v.remedy) if text]
+    cause = v.no_call_kind == "incomplete" and v.about.get("not_run", {}).get("prompt kv")
+    return [text for text in (v.no_call_reason, cause or v.remedy) if text]
 
 # %% ../nbs/32_verdicts.ipynb #caveats
 def _caveats(v: Verdict) -> list[str]:
@@ -175,7 +189,10 @@ def _caveats(v: Verdict) -> list[str]:
         skipped and f"Not run: {'; '.join(skipped)}.",
         v.about.get("outside_support"),
         model.get("steps_differ_from_training")
-        and f"This run used {model['steps']} latents, and the model was trained with {model['trained_steps']}.",
+        and (
+            f"This run used {model['steps']} latents, and the model was trained with "
+            f"{model['trained_steps']}."
+        ),
         model.get("assumed"),
         model.get("planted") and f"Planted in this model: {model['planted']}.",
     ]
@@ -203,7 +220,8 @@ def _as_card(v: Verdict) -> str:
     colour = {"active_carrier": "#0173b2", "carrier_shift": "#de8f05"}.get(v.status, "#949494")
     table = row(_COLUMNS, "th") + "".join(row(check.cells()) for check in v.checks)
     return (
-        f'<div class="tex2jax_ignore mathjax_ignore" style="border-left:6px solid {colour};padding:.2em 1em">'
+        '<div class="tex2jax_ignore mathjax_ignore" style="border-left:6px solid '
+        f'{colour};padding:.2em 1em">'
         f"<h3>{html.escape(v.headline)}</h3><p>{html.escape(' '.join(v.explain()))}</p>"
         f"<table>{table}</table></div>"
     )

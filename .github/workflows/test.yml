@@ -1,0 +1,26 @@
+name: test
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+          cache-dependency-path: constraints.txt
+      - name: Install PyTorch's CPU build, which is far smaller than the default
+        run: |
+          python -m venv .venv
+          .venv/bin/pip install -c constraints.txt torch --index-url https://download.pytorch.org/whl/cpu --no-deps
+      - run: make test

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/installed
+
+.PHONY: run test lab export outputs bench findings
+
+run: $(READY)  ## A verdict on the bundled model; pass options as ARGS="--full"
+	@$(BIN)/scit run $(ARGS)
+
+test: $(READY)  ## Lint, types, the export check, every test and every notebook
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	PATH="$(CURDIR)/$(BIN):$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
+
+lab: $(READY)  ## Open the tour in JupyterLab
+	$(BIN)/jupyter lab nbs/00_tour.ipynb
+
+export: $(READY)  ## Write scit/ from the notebooks
+	$(BIN)/ruff format -q
+	$(BIN)/nbdev-clean
+	$(BIN)/nbdev-export
+
+outputs: export  ## Run notebooks and store their outputs: make outputs NBS=nbs/25_engine.ipynb
+	PATH="$(CURDIR)/$(BIN):$$PATH" SCIT_PROGRESS=0 $(BIN)/jupyter execute --inplace $(or $(NBS),nbs/*.ipynb nbs/*/*.ipynb)
+	$(BIN)/nbdev-clean
+
+bench: $(READY)  ## The figures of docs/performance.md; needs an idle machine
+	for name in engine verdict heads addition; do $(BIN)/python benchmarks/$$name.py || exit; done
+
+$(READY): settings.ini constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@

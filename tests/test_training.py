@@ -1,0 +1,181 @@
+"""Training runs of a few updates: resuming, starting points, and refusals."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+from transformers import PreTrainedTokenizerFast
+
+import scit
+from scit import InputError, Patch, training
+from scit.pairs import outside_support
+from scit.recipes import read_recipe, recipe_names
+from scit.scratch import scratch_model
+from scit.tasks import get_task
+from scit.training import train
+
+SHORT = {"updates": 6, "batch_size": 4, "evaluate_every": 2, "evaluate_on": 2, "keep_every": 4}
+SMALL = SHORT | {"model": {"layers": 2, "width": 16, "heads": 2}, "steps": 2, "tasks": ["balls"]}
+
+
+def same_weights(first, second):
+    a, b = (load_file(folder / "model.safetensors") for folder in (first, second))
+    return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+@pytest.fixture
+def backbone(tmp_path):
+    """A folder with an ordinary language model in it."""
+    torch.manual_seed(0)
+    model = scratch_model([*get_task("balls").texts(), "<"], layers=2, width=16, heads=2)
+    model.lm.save_pretrained(tmp_path / "base")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=model.tokenizer, eos_token="<end>")
+    tokenizer.save_pretrained(tmp_path / "base")
+    return str(tmp_path / "base")
+
+
+def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
+    recipe, killed = tmp_path / "recipe.yaml", tmp_path / "killed"
+    recipe.write_text(
+        yaml.safe_dump(SMALL | {"updates": 40, "evaluate_every": 10, "keep_every": 10})
+    )
+    code = (
+        "import sys, torch, scit; torch.set_num_threads(int(sys.argv[1])); "
+        "scit.train(*sys.argv[2:])"
+    )
+    run = subprocess.Popen(
+        [sys.executable, "-c", code, str(torch.get_num_threads()), recipe, killed]
+    )
+    while not (killed / "resume.pt").exists() and run.poll() is None:
+        time.sleep(0.005)
+    run.kill()
+    assert run.wait() == -signal.SIGKILL and not (killed / "scit.json").exists()
+    resumed, whole = train(recipe, killed), train(recipe, tmp_path / "whole")
+    assert same_weights(killed, tmp_path / "whole") and resumed.equals(whole)
+    assert len(list(killed.glob("checkpoints/update-*/scit.json"))) == 4
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"objective": "simcot", "optimizer": "muon"},
+        {"objective": "coconut", "curriculum": 0.9},
+        {"model": None, "lora": {"rank": 2, "dropout": 0.5}},
+    ],
+)
+def test_every_kind_of_run_resumes_exactly(tmp_path, monkeypatch, backbone, extra):
+    recipe, update = (
+        SMALL | extra | ({"backbone": backbone} if "lora" in extra else {}),
+        training._Run.update,
+    )
+
+    def interrupted(run, number):
+        if number == 3:
+            raise KeyboardInterrupt
+        return update(run, number)
+
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(training._Run, "update", interrupted)
+        train(recipe, tmp_path / "resumed")
+    train(recipe, tmp_path / "resumed")
+    train(recipe, tmp_path / "whole")
+    train(recipe, tmp_path / "other", seed=1)
+    assert same_weights(tmp_path / "resumed", tmp_path / "whole")
+    assert not same_weights(tmp_path / "other", tmp_path / "whole")
+
+
+@pytest.mark.parametrize("public", [False, True])
+def test_a_lora_checkpoint_scores_like_the_model_that_was_trained(tmp_path, backbone, public):
+    recipe = read_recipe(SMALL | {"model": None, "backbone": backbone, "lora": {"rank": 2}})
+    run = training._Run(recipe.model_copy(update={"learning_rate": 0.05}), "cpu")
+    for update in range(3):
+        run.update(update)
+    training.save(run.model, tmp_path / "out", lora=run.lora | {"backbone": public and backbone})
+    names, pairs = list(load_file(tmp_path / "out/model.safetensors")), scit.make_pairs("balls", 3)
+    assert any(".lora_" in name for name in names) == public != any("ln_1" in n for n in names)
+    live, loaded = (
+        scit.interchange(m, pairs, [Patch()]) for m in (run.model, scit.load(tmp_path / "out"))
+    )
+    assert (live["logp_recipient"] - loaded["logp_recipient"]).abs().max() < 1e-3
+
+
+def test_repair_continues_from_a_checkpoint_and_widens_its_record(tmp_path):
+    train(SMALL | {"tasks": ["balls[P=2..9]"]}, tmp_path / "first")
+    first = scit.load(tmp_path / "first")
+    assert "P runs over" in outside_support(get_task("balls"), first)
+    assert all(pair.source_values["P"] <= 9 for pair in scit.make_pairs("balls", 20, model=first))
+    repair = SHORT | {"init": str(tmp_path / "first"), "tasks": ["balls"], "learning_rate": 1e-6}
+    train(repair, tmp_path / "second")
+    second = scit.load(tmp_path / "second")
+    moved = (second.lm.transformer.wpe.weight - first.lm.transformer.wpe.weight).abs().max()
+    assert 0 < moved < 1e-4 and second.steps == 2
+    assert outside_support(get_task("balls"), second) is None
+
+
+def test_training_never_draws_a_held_out_problem():
+    data, task = training._data(read_recipe({})), get_task("balls")
+    seen = {tuple(problem.variables.values()) for problem in data.sample}
+    assert not any(task.held_out(problem.variables) for problem in data.sample)
+    assert not seen & {tuple(problem.variables.values()) for problem in data.held_out}
+
+
+def test_training_on_a_file_of_questions(tmp_path):
+    lines = [
+        json.dumps(
+            {"question": f"What is {a} plus 2?", "answer": f"<<{a}+2={a + 2}>>\n#### {a + 2}"}
+        )
+        for a in range(150)
+    ]
+    (tmp_path / "sums.jsonl").write_text("\n".join(lines))
+    (tmp_path / "recipe.yaml").write_text(
+        yaml.safe_dump(SMALL | {"tasks": None, "data": "sums.jsonl"})
+    )
+    log = train(tmp_path / "recipe.yaml", tmp_path / "out")
+    assert log["update"].tolist() == [2, 4, 6] and log["answer"].iloc[-1] < log["answer"].iloc[0]
+    assert len(scit.load(tmp_path / "out").tokens("What is 149 plus 2?")) == 6
+    assert str(tmp_path) not in (tmp_path / "out/scit.json").read_text()
+
+
+def test_a_model_trained_on_several_counts_stops_at_several(tmp_path):
+    train(SMALL | {"steps": 3, "minimum_steps": 2}, tmp_path)
+    rows = scit.interchange(scit.load(tmp_path), scit.make_pairs("balls", 32), [Patch()])
+    assert set(rows["stop"]) == {2, 3}
+
+
+def test_another_recipe_overwrites_only_when_told_to(tmp_path):
+    first = train(SMALL, tmp_path)
+    (tmp_path / "notes.txt").write_text("mine")
+    assert train(SMALL, tmp_path).equals(first)
+    with pytest.raises(InputError, match="--overwrite"):
+        train(SMALL, tmp_path, seed=1)
+    assert not train(SMALL, tmp_path, seed=1, overwrite=True).equals(first)
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"updates": 0}, "updates: Input should be greater than 0"),
+        ({"epochs": 3}, "epochs: there is no such key"),
+        ({"tasks": ["bals"]}, "balls"),
+        ({"lora": {}}, "lora needs a backbone"),
+        ({"objective": "coconut", "steps": 3}, "multiple of latents_per_stage"),
+        ({"interchange": [{"patch": {"layers": [5]}, "transfer": 1}]}, "Layer 5"),
+        ({"interchange": [{"patch": {"layer": 1}, "transfer": 1}]}, "'layer' is not one of"),
+        ({"model": {"width": 10, "heads": 4}}, "width of 10"),
+    ],
+)
+def test_a_bad_recipe_is_refused_before_anything_is_written(tmp_path, change, message):
+    with pytest.raises(InputError, match=message):
+        train(SMALL | change, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_every_bundled_recipe_is_valid():
+    assert len([read_recipe(name) for name in recipe_names()]) >= 12

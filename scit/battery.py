@@ -59,7 +59,7 @@ def _experiments(
         "time_scan": lambda: time_scan(engine, pairs),
         "truncation": lambda: truncation(engine, pairs),
         "readout_stages": lambda: readout_stages(engine, pairs),
-        "heads": lambda: rank_heads(engine, selection, carrier()),
+        "heads": lambda: rank_heads(engine, selection, carrier(), confirm=16),
         "pareto": lambda: head_pareto(engine, pairs, selection, carrier(), seed=seed),
         "probes": lambda: probe_scan(engine, pairs, selection, carrier(), seed),
         "probe_directions": lambda: probe_directions(engine, pairs, selection, carrier(), seed),

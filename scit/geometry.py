@@ -28,7 +28,7 @@ from .summaries import NOT_CAUSAL, Model, mean_of, obstacles
 
 # %% ../nbs/46a_geometry.ipynb #cosines
 def paired_cosines(first: NDArray[Any], second: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """For each row of `first`: its cosine with that row of `second`, and its mean with the others."""
+    """Each row's cosine with its own row of `second`, and its mean cosine with the others."""
     a, b = (rows / np.linalg.norm(rows, axis=1, keepdims=True) for rows in (first, second))
     paired = (a * b).sum(1)
     return paired, (a @ b.sum(0) - paired) / (len(a) - 1)

@@ -35,7 +35,7 @@ def sites_of(table: pd.DataFrame) -> list[Site]:
 
 # %% ../nbs/44_heads.ipynb #rank-heads
 def rank_heads(
-    model: Model, pairs: Sequence[Pair], carrier: Patch, confirm: int = 16
+    model: Model, pairs: Sequence[Pair], carrier: Patch, confirm: int = 8
 ) -> pd.DataFrame:
     """The carrier's sites, best first: screened by gradient, and the best patched exactly."""
     engine = as_engine(model)
@@ -58,14 +58,17 @@ def head_pareto(
     selection_pairs: Sequence[Pair],
     carrier: Patch,
     sizes: Iterable[int] = (1, 2, 3, 4, 5, 8, 16, 32, 64),
-    draws: int = 5,
+    draws: int = 8,
     seed: int = 0,
 ) -> pd.DataFrame:
     """The best heads, ranked on `selection_pairs`, against random sets of the same size."""
-    engine, rng, design = as_engine(model), random.Random(seed), []
-    ranked = sites_of(rank_heads(engine, set_apart(selection_pairs, pairs), carrier))
-    for size in sorted({min(size, len(ranked)) for size in sizes}):
-        sets = [("ranked", ranked[:size])]
-        sets += [("random", rng.sample(sorted(ranked), size)) for _ in range(draws)]
-        design += [({"heads": size, "choice": name}, vary(carrier, sites=s)) for name, s in sets]
+    engine, rng = as_engine(model), random.Random(seed)
+    ranked = sites_of(rank_heads(engine, set_apart(selection_pairs, pairs), carrier, confirm=16))
+    orders = [("ranked", ranked)]
+    orders += [("random", rng.sample(sorted(ranked), len(ranked))) for _ in range(draws)]
+    design = [
+        ({"heads": size, "choice": name}, vary(carrier, sites=order[:size]))
+        for size in sorted({min(size, len(ranked)) for size in sizes})
+        for name, order in orders
+    ]
     return measure(engine, pairs, design)

@@ -78,7 +78,7 @@ def narrow(
     model: Model, selection_pairs: Sequence[Pair], carrier: Patch, floor: float = 0.8
 ) -> dict[str, Patch]:
     """The smallest `layers`, `heads` and prompt `field` that transfer, where any do."""
-    engine, pairs, found = as_engine(model), selection_pairs, {}
+    engine, pairs, found = as_engine(model), selection_pairs, dict[str, Patch]()
     trials = _Trials(engine, pairs, carrier, floor)
     if block := _smallest_block(trials, carrier):
         found |= {"layers": block, "heads": _fewest_heads(trials, block)}

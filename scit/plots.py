@@ -6,8 +6,8 @@
 __all__ = ['AUXILIARY', 'TITLES', 'CAPTIONS', 'plot', 'plot_mechanism', 'patch_entries', 'plot_patch']
 
 # %% ../nbs/36_plots.ipynb #imports
-from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,246 +16,28 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
-from .basics import InputError
+from .basics import InputError, data_path, read_yaml
 from .patching import Patch, check_patch
 from .style import GREY, PALETTE, chart, curves, dots, heat, plain
 
 # %% ../nbs/36_plots.ipynb #layout
-_WIN, _KEPT = "counterfactual wins (rate)", "recipient's answer wins (rate)"
-_WRITTEN = "counterfactual written (rate)"
-
-
 class _Layout(NamedTuple):
     title: str
     caption: str
     kind: Literal["dots", "curves", "heads", "heat"]
     by: str = ""
     hue: str | None = None
-    panels: tuple[str, ...] = ()
-    label: str = _WIN
-
-# %% ../nbs/36_plots.ipynb #where
-_WHERE = {
-    "segments": _Layout(
-        "Interchange by segment and component",
-        "A dot near 1 marks a part of the cache that is enough to carry the source's answer.",
-        "dots",
-        "segment",
-        "component",
-        ("state",),
-    ),
-    "layer_groups": _Layout(
-        "Interchange by layer group",
-        "The carrier lies in the smallest group whose rate matches that of all layers.",
-        "dots",
-        "layers",
-        "component",
-        ("when", "state"),
-    ),
-    "layer_blocks": _Layout(
-        "Interchange in sliding blocks of layers",
-        "Each curve slides a block of one width through the layers, and peaks where the block covers the carrier.",
-        "curves",
-        "first",
-        "width",
-    ),
-    "windows": _Layout(
-        "Interchange of the last k latent entries",
-        "A gradual rise means a trajectory, and a jump at k = 1 means that the last entry is enough.",
-        "curves",
-        "window",
-        "state",
-    ),
-    "steps": _Layout(
-        "Interchange at every step",
-        "Each curve shows from which step its object is enough; the last point is after the rollout.",
-        "curves",
-        "step",
-        "state",
-    ),
-    "stops": _Layout(
-        "Interchange with equal and unequal stops",
-        "Similar rates for equal and unequal stops mean that aligning entries from the stop works.",
-        "dots",
-        "object",
-        "stops",
-    ),
-}
-
-# %% ../nbs/36_plots.ipynb #what
-_WHAT = {
-    "sources": _Layout(
-        "Source controls",
-        "A control that matches the oracle shares what the carrier holds; one whose own answer wins is being copied.",
-        "dots",
-        "source",
-        "state",
-    ),
-    "enlarged": _Layout(
-        "Source controls with more candidates",
-        "A gap to the oracle that survives here is not an effect of a small candidate set.",
-        "dots",
-        "source",
-        "state",
-    ),
-    "greedy": _Layout(
-        "Greedy decoding by source",
-        "Dots near 1 mean that the model writes the counterfactual answer, and does not merely rank it first.",
-        "dots",
-        "source",
-        "state",
-        label=_WRITTEN,
-    ),
-    "sampled": _Layout(
-        "Sampled decoding by source",
-        "Rates close to those of greedy decoding mean that the transfer survives sampling.",
-        "dots",
-        "source",
-        "state",
-        label=_WRITTEN,
-    ),
-}
-
-# %% ../nbs/36_plots.ipynb #needed
-_NEEDED = {
-    "corruption": _Layout(
-        "Matched corruption",
-        "A region is needed if corrupting it pulls the rate well below the row where nothing is damaged.",
-        "dots",
-        "region",
-        "component",
-        label=_KEPT,
-    ),
-    "ablation": _Layout(
-        "Zero and mean ablation",
-        "Ablation is harsher than matched corruption, so a fall seen only here may be mere fragility.",
-        "dots",
-        "region",
-        "component",
-        ("damage",),
-        _KEPT,
-    ),
-    "field_corruption": _Layout(
-        "Corruption by prompt field",
-        "A low rate marks a field whose entries are still needed at the last step.",
-        "dots",
-        "region",
-        None,
-        ("damage",),
-        _KEPT,
-    ),
-    "readout_stages": _Layout(
-        "Zeroing just before the answer is read",
-        "Compare each region with the undamaged row of the same stage: a fall means that the readout consults it.",
-        "dots",
-        "region",
-        "stage",
-        label=_KEPT,
-    ),
-}
-
-# %% ../nbs/36_plots.ipynb #routed
-_ROUTED = {
-    "fields": _Layout(
-        "Interchange by prompt field",
-        "A field near 1 for the oracle, and not for a random source, carries the counterfactual.",
-        "dots",
-        "region",
-        "source",
-    ),
-    "time_scan": _Layout(
-        "Each segment over time",
-        "Curves that cross show a carrier moving from one segment to another during the rollout.",
-        "curves",
-        "step",
-        "segment",
-        ("state",),
-    ),
-    "truncation": _Layout(
-        "Answering after fewer latents",
-        "A high rate with no latents means that the answer was ready before the rollout.",
-        "curves",
-        "latents",
-        "prompt",
-        label="own answer wins (rate)",
-    ),
-    "heads": _Layout(
-        "Heads, one at a time",
-        "The map is an overview that picks heads; only the dots, which are exact patches, are effects.",
-        "heads",
-    ),
-    "pareto": _Layout(
-        "Ranked against random heads",
-        "The sooner the ranked curve rises above the random one, the fewer heads hold the carrier.",
-        "curves",
-        "heads",
-        "choice",
-    ),
-}
-
-# %% ../nbs/36_plots.ipynb #auxiliary
-_AUXILIARY = {
-    "probes": _Layout(
-        "Linear probes on cached values",
-        "A score near 1 means that the variable can be read there, not that the model reads it.",
-        "dots",
-        "layers",
-        "variable",
-        label="held-out R²",
-    ),
-    "probe_directions": _Layout(
-        "Pushing along a probe",
-        "A push that falls short of the interchange moves the probe's reading but not the answer.",
-        "dots",
-        "variable",
-        "direction",
-    ),
-    "cross_template": _Layout(
-        "One problem in two wordings",
-        "A gap above zero means that values are more alike for one problem in two wordings than for two problems.",
-        "dots",
-        "layers",
-        label="paired minus off-diagonal cosine",
-    ),
-    "difference_ranks": _Layout(
-        "Source minus recipient K/V",
-        "A large, low-rank difference is easy to read, but may go unused.",
-        "dots",
-        "segment",
-        None,
-        ("quantity",),
-        "mean over pairs",
-    ),
-    "attention": _Layout(
-        "Attention at the readout",
-        "Mass shows where the answer's position looks, which need not be where the carrier is.",
-        "dots",
-        "over",
-        "heads",
-        ("quantity",),
-        "mean over pairs",
-    ),
-    "gradient_value": _Layout(
-        "Gradient × value by head",
-        "Dark heads are those whose patched values the answer margin is most sensitive to.",
-        "heat",
-        label="|gradient × value|",
-    ),
-    "logit_lens": _Layout(
-        "Logit lens on the latents",
-        "A peak means that the latent, read as a word, would name that variable.",
-        "curves",
-        "step",
-        "variable",
-        label="among the top tokens (rate)",
-    ),
-}
+    panels: Sequence[str] = ()
+    label: str = "counterfactual wins (rate)"
+    auxiliary: bool = False
 
 # %% ../nbs/36_plots.ipynb #titles
-_LAYOUTS = _WHERE | _WHAT | _NEEDED | _ROUTED | _AUXILIARY
-AUXILIARY = tuple(_AUXILIARY)
+_LAYOUTS = {
+    name: _Layout(**keys) for name, keys in read_yaml(data_path("pages", "plots.yaml")).items()
+}
+AUXILIARY = tuple(name for name, layout in _LAYOUTS.items() if layout.auxiliary)
 TITLES = {
-    name: layout.title + " (auxiliary, not causal)" * (name in AUXILIARY)
+    name: layout.title + " (auxiliary, not causal)" * layout.auxiliary
     for name, layout in _LAYOUTS.items()
 }
 CAPTIONS = {name: layout.caption for name, layout in _LAYOUTS.items()}
@@ -305,7 +87,7 @@ def _head_panels(title: str, table: pd.DataFrame) -> Figure:
     sites = [f"L{layer}H{head}" for layer, head in zip(best["layer"], best["head"], strict=True)]
     dots(right, best.assign(site=sites), "site", "margin")
     right.set_title("best heads, patched exactly", fontsize=10)
-    right.set_xlabel("counterfactual-minus-recipient margin (nats)")
+    right.set_xlabel("margin (nats)")
     return figure
 
 # %% ../nbs/36_plots.ipynb #grid-figure
@@ -379,13 +161,17 @@ def plot_mechanism(tables: Mapping[str, pd.DataFrame]) -> Figure:
             table = table.query("back == 0 and state == 'cache only'")
         _panel(ax, table, _LAYOUTS[name])
         ax.set_title(f"{title} ({_sample(table)})", fontsize=10, pad=22)
-        place = {"loc": "lower center", "bbox_to_anchor": (0.5, 0.98), "columnspacing": 0.8}
+        place: dict[str, Any] = {
+            "loc": "lower center",
+            "bbox_to_anchor": (0.5, 0.98),
+            "columnspacing": 0.8,
+        }
         ax.legend(ncols=4, frameon=False, fontsize=9, handletextpad=0.2, **place)
     return _footnote(figure, "lines are 95% Wilson intervals")
 
 # %% ../nbs/36_plots.ipynb #patch-entries
 def patch_entries(patch: Patch, layers: int, heads: int, steps: int) -> pd.DataFrame:
-    """A row per site and a column per place: 1 if overwritten, 0 if kept, NaN if not yet written."""
+    """Sites by places: 1 if overwritten, 0 if kept, NaN if not yet written."""
     check_patch(patch, layers, heads, steps)
     entries = patch.step_for(steps) - 1
     first = 0 if patch.window is None else max(entries - patch.window, 0)

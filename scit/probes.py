@@ -25,7 +25,7 @@ from .summaries import NOT_CAUSAL, Model, mean_of, measure, set_apart, vary
 
 # %% ../nbs/46_probes.ipynb #mean-values
 def mean_values(model: Model, prompts: Sequence[str], carrier: Patch) -> NDArray[Any]:
-    """Values averaged over the carrier's segment at its step: [prompt, layer, K/V head, channel]."""
+    """Values averaged over the carrier's segment: [prompt, layer, K/V head, channel]."""
     engine, parts = as_engine(model), []
     for start in range(0, len(prompts), 32):
         state = engine.states(prompts[start : start + 32])

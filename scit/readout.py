@@ -52,7 +52,7 @@ def readout_attention(
 ) -> pd.DataFrame:
     """Attention mass and entropy at the readout, in the carrier's best heads and in all."""
     engine = as_engine(model)
-    best = sites_of(rank_heads(engine, set_apart(selection_pairs, pairs), carrier))[:top]
+    best = sites_of(rank_heads(engine, set_apart(selection_pairs, pairs), carrier, 2 * top))[:top]
     found = (_attention(engine, pairs) + _attention(engine, swapped(pairs))) / 2
     groups = {
         f"best {len(best)}": found[:, :, *np.array(best).T].mean(2),
@@ -99,7 +99,7 @@ def lens_tokens(model: Model, prompts: Sequence[str], top: int = 5) -> NDArray[A
 # %% ../nbs/46b_readout.ipynb #first-tokens
 def _first_tokens(model: LatentModel, pairs: Sequence[Pair]) -> dict[str, NDArray[Any]]:
     """For each variable that the model can spell in every recipient, its first token."""
-    found = defaultdict(list)
+    found: dict[str, list[int]] = defaultdict(list)
     for pair in pairs:
         for name, value in variables(pair.get("recipient")).items():
             with suppress(InputError):

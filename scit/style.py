@@ -66,7 +66,8 @@ def _series(
     peers = names.groupby(places)
     step = min(0.24, 0.7 / names.nunique()) if across else min(0.08, 0.4 / names.nunique())
     places = places + step * (peers.cumcount() - (peers.transform("size") - 1) / 2)
-    for name, colour, marker in zip(names.unique(), cycle(PALETTE), cycle(MARKERS)):
+    ordered = sorted(names.unique(), key=lambda name: name == "none")  # so K and V keep colours
+    for name, colour, marker in zip(ordered, cycle(PALETTE), cycle(MARKERS)):
         rows, at = table[names == name], places[names == name]
         style: dict[str, Any] = {"color": colour, "marker": marker, "ax": ax, "legend": False}
         style["label"] = plain(name) if hue else None
@@ -79,6 +80,8 @@ def _series(
     ax.grid(axis="x" if across else "y", color="#E4E4E4")
     if value == "rate":
         (ax.set_xlim if across else ax.set_ylim)(-0.04, 1.04)
+    else:
+        (ax.axvline if across else ax.axhline)(0, color=GREY, linewidth=0.6)
 
 # %% ../nbs/35_style.ipynb #dots
 def dots(
@@ -129,5 +132,5 @@ def heat(ax: Axes, table: pd.DataFrame, value: str, label: str) -> None:
     limit, signed = np.nanmax(np.abs(grid)) or 1.0, bool((grid < 0).any(axis=None))
     scale: dict[str, Any] = {"cmap": "RdBu" if signed else "Blues", "vmin": -limit * signed}
     sns.heatmap(grid, vmax=limit, linewidths=0.5, cbar_kws={"label": label}, ax=ax, **scale)
-    ax.set(xlabel="K/V head", ylabel="layer")
+    ax.set(xlabel="K/V head", ylabel="layer", ylim=(0, len(grid)))
     ax.tick_params(rotation=0, length=0)

@@ -35,12 +35,13 @@ SEGMENTS = {"latent tail": "latent", "prompt prefix": "prompt", "whole cache": "
 NOT_CAUSAL = "auxiliary, not causal"
 
 
-def vary(patch: Patch = CLEAN, **changes: Any) -> Patch:
+def vary(patch: Patch = CLEAN, /, **changes: Any) -> Patch:
     """`patch` with `changes`, less the fields that they rule out."""
     clashes = {"layers": ["sites"], "sites": ["layers", "heads"], "back": ["step"]}
     cleared = [field for name in changes for field in clashes.get(name, ())]
     cleared += {"latent": ["field"], "prompt": ["window"]}.get(changes.get("segment", ""), [])
-    return replace(patch, **dict.fromkeys(cleared) | changes)
+    fields: dict[str, Any] = dict.fromkeys(cleared) | changes
+    return replace(patch, **fields)
 
 # %% ../nbs/40_summaries.ipynb #intervals
 def rate_of(wins: ArrayLike) -> dict[str, Any]:

@@ -1,0 +1,464 @@
+"""The battery against answers known beforehand: blind models, the plain reference, hand sums."""
+
+import importlib
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+import reference
+import torch
+
+from scit import InputError, Pair, Patch, load, make_pairs
+from scit.battery import run_battery
+from scit.controls import decoded_controls, source_controls, summarise_replies
+from scit.corruption import corruption_scan
+from scit.engine import Engine
+from scit.geometry import cross_template_geometry, difference_ranks
+from scit.heads import head_pareto, head_scan, rank_heads, sites_of
+from scit.localization import (
+    block_scan,
+    group_scan,
+    segment_split,
+    step_scan,
+    stop_split,
+    suffix_windows,
+)
+from scit.models import Blind
+from scit.narrowing import narrow, staircase
+from scit.pairs import Source
+from scit.plots import AUXILIARY, CAPTIONS, TITLES, patch_entries, plot, plot_mechanism
+from scit.probes import mean_values, probe_directions, probe_scan
+from scit.readout import gradient_times_value, lens_tokens, logit_lens, readout_attention
+from scit.routing import field_corruption, field_routing, readout_stages, time_scan, truncation
+from scit.scratch import scratch_model
+from scit.summaries import summarise, swapped
+from scit.tasks import get_task
+
+PAIRS = make_pairs("balls", 8, seed=3)
+SELECTION = make_pairs("balls", 6, seed=4, exclude=PAIRS)
+VALUES, PROMPT = Patch(component="v"), Patch(segment="prompt")
+SITE = (1, 1)
+
+
+@cache
+def untrained(architecture="llama"):
+    """Three layers, four steps, and weights large enough for every patch to matter."""
+    torch.manual_seed(0)
+    texts = [text for task in ("balls", "books", "coins") for text in get_task(task).texts()]
+    grouped = {} if architecture == "gpt2" else {"num_key_value_heads": 2}
+    model = scratch_model(
+        texts,
+        architecture=architecture,
+        layers=3,
+        width=32,
+        steps=4,
+        initializer_range=0.2,
+        **grouped,
+    )
+    return replace(model, format=replace(model.format, max_tokens=3))
+
+
+@cache
+def one_site():
+    """The answer reads nothing but the stored latent entries of one K/V head."""
+    rules = Blind("answer", ("prompt", "last_latent")), Blind("answer", ("latent",), (SITE,))
+    return Engine(replace(untrained(), blind=rules))
+
+
+@cache
+def prompt_only():
+    return Engine(replace(untrained(), blind=(Blind("answer", ("latent", "last_latent")),)))
+
+
+@cache
+def bundled(name):
+    engine = Engine(load(name))
+    pairs = make_pairs("balls", 32, model=engine.model)
+    return engine, pairs, make_pairs("balls", 32, 1, engine.model, exclude=pairs)
+
+
+def stopping():
+    def stop(latents):
+        return (latents[:, 0, :8].sum(-1) > cut) & (latents.shape[1] >= 3)
+
+    prompts = [text for pair in PAIRS for text in (pair.recipient, pair.source)]
+    cut = Engine(untrained()).states(prompts).latents[:, 0, :8].sum(-1).quantile(0.5)
+    return replace(untrained(), stop=stop)
+
+
+def moved(table):
+    """Which rows changed the scores at all."""
+    return table[["margin", "drop"]].abs().max(axis=1) > 1e-4
+
+
+def plain_margin(model, patch, pairs=PAIRS):
+    scores = reference.scores(model, pairs, [patch, Patch(segment=None)])
+    gaps = (scores[..., 0] - scores[..., 1]).mean(1)
+    return pytest.approx(float(gaps[0] - gaps[1]), abs=1e-3)
+
+
+def test_a_summary_counts_pairs_and_not_rows():
+    rows = pd.DataFrame({"pair": [0, 1, 0, 1], "target_win": [1, 0, 1, 1], "margin": [1, 2, 3, 6]})
+    found = summarise(rows.assign(recipient_drop=2.0, target_delta=1.0, own_win=[1, 0, 0, 0]))
+    assert (found["n"], found["rate"], found["margin"], found["own_win"]) == (2, 0.75, 3, 0.25)
+    assert (found["low"], found["high"]) == pytest.approx((0.1979, 0.9733), abs=1e-3)
+    assert (found["margin_low"], found["margin_high"]) == (2, 4)
+
+
+def test_replies_are_counted_by_kind():
+    kinds = ["counterfactual", "counterfactual", "recipient", "own", "other", "unparseable"]
+    rows = pd.DataFrame({"pair": [0, 0, 1, 1, 1, 1], "answer": [*"11234", None], "decoded": kinds})
+    wins = {"target_win": "counterfactual", "recipient_win": "recipient", "own_win": "own"}
+    found = summarise_replies(rows.assign(**{k: rows["decoded"] == v for k, v in wins.items()}))
+    expected = {"rate": 0.5, "recipient": 1 / 6, "out_of_set": 2 / 6, "unparseable": 1 / 6}
+    expected |= {"entropy_within": (0 + 2) / 2, "entropy": np.log2(3) / 3 + 4 * np.log2(6) / 6}
+    assert {name: found[name] for name in expected} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "experiment, expected",
+    [
+        (segment_split, "segment in ('latent tail', 'whole cache')"),
+        (lambda *a: group_scan(*a, VALUES, [0]), "layers in ('all (0-2)', 'not late (0-1)')"),
+        (lambda *a: block_scan(*a, VALUES), "first <= 1 < first + width"),
+        (lambda *a: suffix_windows(*a, VALUES), "window > 0"),
+        (lambda *a: head_scan(*a, VALUES), "layer == 1 and head == 1"),
+        (
+            lambda *a: corruption_scan(*a, VALUES, ["matched", "zero", "mean"]),
+            "region in ('latent tail', 'whole cache', "
+            "'latent: all (0-2)', 'latent: not late (0-1)')",
+        ),
+        (field_corruption, "region == 'latent tail'"),
+        (readout_stages, "region == 'latent tail' and stage != 'before the rollout'"),
+    ],
+)
+def test_only_patches_of_the_readable_site_have_an_effect(experiment, expected):
+    table = experiment(one_site(), PAIRS)
+    if "stage" in table:  # each stage has its own baseline
+        table[["margin", "drop"]] -= table.groupby("stage")[["margin", "drop"]].transform("first")
+    assert moved(table).tolist() == table.eval(expected).tolist()
+
+
+def test_steps_pause_where_they_say():
+    table = step_scan(untrained(), PAIRS, VALUES).set_index(["state", "step"])["margin"]
+    assert list(table["cache only"].index) == [1, 2, 3, 4, 5]
+    assert table["cache + h", 2] == plain_margin(untrained(), Patch(2, "latent", "v", hidden=True))
+    assert table["h only", 1] == plain_margin(untrained(), Patch(1, None, hidden=True))
+    assert table["newest entry", 3] == plain_margin(untrained(), Patch(3, "latent", "v", window=1))
+
+
+def test_time_scan_of_a_model_that_reads_only_the_prompt():
+    table = time_scan(prompt_only(), PAIRS)
+    assert moved(table).tolist() == (table["segment"] != "latent tail").tolist()
+    assert np.ptp(table["margin"][moved(table)]) < 1e-3
+
+
+def test_fields_follow_the_changed_number():
+    def side(count):
+        text = f"Alice has balls . She has {count} red balls ."
+        return text, {"before": (0, 17), "count": (26, 26 + len(count))}
+
+    (own, spans), (other, theirs) = side("7"), side("12")
+    pair = Pair(own, other, {"counterfactual": "12", "recipient": "7"}, {}, "own", spans, theirs)
+    table = field_routing(prompt_only(), [pair])
+    assert list(table["region"][moved(table)]) == ["prompt prefix", "count"]
+    assert table.groupby("region")["tokens"].first()[["before", "count"]].tolist() == [4, 1]
+    missing = table.query("source == 'random'")
+    assert not missing["n"].any() and missing["note"].str.contains("no source 'random'").all()
+
+
+def test_truncation_matches_a_model_with_fewer_steps():
+    table = truncation(untrained(), PAIRS).set_index(["prompt", "latents"])
+    for name, pairs in {"recipient": PAIRS, "oracle": swapped(PAIRS)}.items():
+        place = list(pairs[0].candidates).index("recipient")
+        short, whole = (
+            reference.scores(replace(untrained(), steps=steps), pairs, [Patch(segment=None)])[0]
+            for steps in (0, 4)
+        )
+        row = table.loc[name, 0]
+        assert row["rate"] == (short.argmax(1) == place).float().mean()
+        assert row["drop"] == pytest.approx(float((whole - short)[:, place].mean()), abs=1e-3)
+
+
+def test_stops_are_split_by_the_two_rollouts():
+    model = stopping()
+    lengths = [[len(reference.clean(model, t)[0]) for t in (p.recipient, p.source)] for p in PAIRS]
+    unequal = [pair for pair, (a, b) in zip(PAIRS, lengths, strict=True) if a != b]
+    table = stop_split(model, PAIRS).set_index(["object", "stops"]).loc["last 2 K/V + h"]
+    assert table["n"].to_dict() == {"all": 8, "equal": 8 - len(unequal), "unequal": len(unequal)}
+    assert table["margin"]["unequal"] == plain_margin(model, Patch(hidden=True, window=2), unequal)
+
+
+def test_planted_values_copy_every_source():
+    engine, pairs, _ = bundled("tiny-latent-tail")
+    same = {"oracle", "same_answer", "same_partial", "cross_template"}
+    scored, written = (run(engine, pairs, VALUES) for run in (source_controls, decoded_controls))
+    for table in (scored, written):
+        assert set(table.query("rate > 0.7")["source"]) == same
+        assert table.query("source not in @same")["rate"].max() < 0.25
+        assert table["own_win"].min() > 0.7
+    assert set(scored.query("gap_low > 0.25")["source"]) == set(scored["source"]) - same
+
+
+def test_the_screen_finds_the_readable_site_and_reports_only_exact_effects():
+    table = rank_heads(one_site(), PAIRS, VALUES, confirm=2)
+    assert [site for site, x in zip(sites_of(table), table["screen"], strict=True) if x] == [SITE]
+    assert table["margin"].notna().tolist() == [True] * 2 + [False] * 4
+    table = rank_heads(untrained(), PAIRS, VALUES, confirm=2)
+    for site, margin in zip(sites_of(table)[:2], table["margin"], strict=False):
+        assert margin == plain_margin(untrained(), Patch(component="v", sites=[site]))
+
+
+def test_the_screen_finds_the_planted_layer():
+    engine, pairs, _ = bundled("tiny-latent-tail")
+    assert rank_heads(engine, pairs, VALUES, confirm=1)["layer"][0] == 2
+
+
+def test_pareto_ranks_on_some_pairs_and_scores_on_others():
+    with pytest.raises(InputError, match="exclude=pairs"):
+        head_pareto(untrained(), PAIRS, PAIRS[:3], VALUES)
+    margin = head_pareto(untrained(), PAIRS, SELECTION, VALUES).set_index(["heads", "choice"])[
+        "margin"
+    ]
+    whole = plain_margin(untrained(), VALUES)
+    assert margin[6, "ranked"] == whole and margin[6, "random"] == whole
+    best = sites_of(head_scan(untrained(), SELECTION, VALUES))[:2]
+    assert margin[2, "ranked"] == plain_margin(untrained(), Patch(component="v", sites=best))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_staircase_finds_the_narrowest_block(seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(50):
+        needs = [set(rng.integers(0, 32, rng.integers(1, 4))) for _ in range(3)]
+        found = staircase(32, lambda block, needs=needs: any(n <= set(block) for n in needs))
+        assert min(map(len, found)) == min(max(n) - min(n) + 1 for n in needs)
+
+
+def test_narrowing_a_prompt_carrier_matches_a_search_of_everything():
+    engine, pairs, _ = bundled("tiny-prompt-prefix")
+    found, layers = narrow(engine, pairs, PROMPT, floor=0.7), engine.model.layers
+
+    def transfers(patch):
+        rows = engine.interchange(pairs, [patch]), engine.decode(pairs, [patch])
+        return min(table["target_win"].mean() for table in rows) >= 0.7
+
+    blocks = [range(a, b) for b in range(layers + 1) for a in range(b)]
+    widths = [len(block) for block in blocks if transfers(replace(PROMPT, layers=block))]
+    assert len(found["layers"].layers) == min(widths) and all(map(transfers, found.values()))
+    assert {layer for layer, _ in found["heads"].sites} <= set(found["layers"].layers)
+    fields = [name for name in pairs[0].recipient_fields if transfers(replace(PROMPT, field=name))]
+    sizes = {name: np.ptp(pairs[0].recipient_fields[name]) for name in fields}
+    assert getattr(found.get("field"), "field", None) == min(sizes, key=sizes.get, default=None)
+
+
+def test_narrowing_finds_the_planted_layer():
+    engine, pairs, _ = bundled("tiny-latent-tail")
+    found = narrow(engine, pairs, VALUES)
+    assert found["layers"] == Patch(component="v", layers=[2]) and "field" not in found
+    assert {layer for layer, _ in found["heads"].sites} == {2}
+    assert narrow(engine, pairs, PROMPT) == {}
+
+
+def test_mean_values_cover_the_stored_latents_at_each_stop():
+    model = stopping()
+    found = mean_values(model, [pair.recipient for pair in PAIRS], VALUES)
+    for row, pair in zip(found, PAIRS, strict=True):
+        _, cache, length = reference.clean(model, pair.recipient)
+        expected = torch.stack([v[0, :, length:-1].mean(1) for _, v in cache])
+        assert np.allclose(row, expected.detach(), atol=1e-4)
+
+
+@pytest.fixture
+def linear_code(monkeypatch):
+    """Stand-in features: channel 0 of layer 2, head 0 is twice the first number in the prompt."""
+
+    def features(engine, prompts, carrier):
+        values = np.zeros((len(prompts), 3, 2, 8), dtype=np.float32)
+        values[:, 2, 0, 0] = [2 * int(re.search(r"\d+", prompt)[0]) for prompt in prompts]
+        return values
+
+    monkeypatch.setattr("scit.probes.mean_values", features)
+
+
+def test_probes_read_a_variable_only_where_it_is(linear_code):
+    table = probe_scan(untrained(), PAIRS, SELECTION, VALUES).set_index(["variable", "layers"])
+    assert table["value"]["A", "late (2)"] > 0.99 and table["value"]["A", "not late (0-1)"] <= 0
+    assert table["shuffled"]["A", "late (2)"] < 0.5 and table["value"]["B", "late (2)"] < 0.5
+
+
+def test_a_probe_push_writes_the_oracles_number(linear_code):
+    table = probe_directions(untrained(), PAIRS, SELECTION, VALUES)
+    push = np.zeros((len(PAIRS), 3, 2, 8), dtype=np.float32)
+    push[:, 2, 0, 0] = [2 * (p.source_values["A"] - p.recipient_values["A"]) for p in PAIRS]
+    push = torch.tensor(1.01 * push)  # the ridge shrinks the probe by 1%
+    patch = Patch(component="v", write="add", direction=push)
+    margin = table.set_index(["variable", "direction"])["margin"]["A", "probe"]
+    assert margin == plain_margin(untrained(), patch)
+
+
+def test_a_wording_agrees_perfectly_with_itself():
+    twins = [replace(p, sources={"cross_template": Source(p.source, "0")}) for p in PAIRS]
+    table = cross_template_geometry(untrained(), twins, VALUES)
+    assert np.allclose(table[["paired", "cka"]], 1) and (table["low"] > 0).all()
+    assert np.allclose(table["value"], 1 - table["off_diagonal"])
+
+
+def test_difference_ranks_match_the_plain_caches():
+    pair, table = PAIRS[0], difference_ranks(untrained(), PAIRS[:1])
+    (_, own, n), (_, other, _) = (
+        reference.clean(untrained(), t) for t in (pair.recipient, pair.source)
+    )
+    for segment, span in {"latent tail": slice(n, -1), "prompt prefix": slice(n)}.items():
+        parts = [b - a for x, y in zip(own, other, strict=True) for a, b in zip(x, y, strict=True)]
+        matrix = torch.cat(parts)[:, :, span].reshape(-1, 8).detach().numpy()
+        found = table[table["segment"] == segment].set_index("quantity")["value"]
+        norm, top = np.linalg.norm(matrix), np.linalg.norm(matrix, 2)
+        assert found[["norm", "stable rank"]].tolist() == pytest.approx(
+            [norm, (norm / top) ** 2], 1e-3
+        )
+
+
+@pytest.mark.parametrize("steps", [0, 4])
+def test_attention_without_queries_is_uniform(steps):
+    model = untrained.__wrapped__()
+    for layer in model.lm.base_model.layers:
+        torch.nn.init.zeros_(layer.self_attn.q_proj.weight)
+    table = readout_attention(replace(model, steps=steps), PAIRS, SELECTION, PROMPT, top=2)
+    slots = np.array([len(model.prompt_ids(PAIRS[0].recipient)), steps, 5])
+    assert np.allclose(table["value"], [*slots / slots.sum(), np.log2(slots.sum())] * 2, atol=1e-4)
+
+
+def test_gradient_times_value_matches_finite_differences():
+    engine, pair, last = Engine(untrained()), PAIRS[:1], Patch(component="v", window=1)
+    nudges = np.zeros((8, 3, 2, 8), dtype=np.float32)
+    nudges[:, *SITE] = 0.02 * np.eye(8)
+    patches = [replace(last, write="add", direction=sign * n) for sign in (1, -1) for n in nudges]
+    up, down = engine.interchange(pair, patches)["margin"].to_numpy().reshape(2, 8)
+    value = reference.clean(engine.model, pair[0].recipient)[1][SITE[0]][1][0, SITE[1], -2]
+    table = gradient_times_value(engine, pair, last, along=0).set_index(["layer", "head"])
+    expected = np.abs((up - down) / 0.04 * value.detach().numpy()).sum()
+    assert table["value"][SITE] == pytest.approx(expected, rel=0.02)
+
+
+def test_gradients_run_on_a_batch_of_the_default_size():
+    model = bundled("tiny-latent-tail")[0]
+    table = gradient_times_value(model, make_pairs("balls", 128, model=model.model), VALUES)
+    assert table["layer"][table["value"].idxmax()] == 2
+
+
+@torch.no_grad()
+def test_the_lens_reads_each_latent_before_its_projection():
+    model = stopping()
+    found = lens_tokens(model, [pair.recipient for pair in PAIRS], top=1)[..., 0]
+    for row, pair in zip(found, PAIRS, strict=True):
+        x, cache, said = reference.embed(model, model.prompt_ids(pair.recipient)), [], []
+        for _ in reference.clean(model, pair.recipient)[0]:
+            out, cache = reference.run(model, x, cache)
+            said.append(model.lm.lm_head(out[0, -1]).argmax().item())
+            x = reference.think(model, out[:, -1:])
+        assert row.tolist() == said + [-1] * (4 - len(said))
+    table = logit_lens(model, PAIRS, top=model.lm.config.vocab_size)
+    assert (
+        set(table["rate"]) == {1}
+        and table.groupby("step")["n"].max()[4] == (found[:, 3] >= 0).sum()
+    )
+
+
+def own_pairs(pairs):
+    """No controls, no fields, words for answers, and sources longer than their recipients."""
+    answers = {"counterfactual": "red", "recipient": "blue"}
+    return [Pair(pair.recipient, f"Alice has {pair.source}", answers) for pair in pairs]
+
+
+CASES = {
+    "grouped heads": lambda: (untrained(), PAIRS, SELECTION, Patch(hidden=True)),
+    "variable stops": lambda: (stopping(), PAIRS, SELECTION, VALUES),
+    "no latents": lambda: (replace(untrained("gpt2"), steps=0), PAIRS, SELECTION, PROMPT),
+    "no call, one latent": lambda: (replace(untrained(), steps=1), PAIRS, SELECTION, Patch()),
+    "own pairs": lambda: (untrained(), own_pairs(PAIRS[:2]), own_pairs(SELECTION[:1]), VALUES),
+}
+ALWAYS = {"segments", "truncation", "readout_stages"}
+NOT_RUN = {
+    "grouped heads": {"stops", "enlarged"},
+    "variable stops": {"enlarged"},
+    "no latents": {"stops", "enlarged", "windows", "steps", "time_scan", "logit_lens"},
+    "no call, one latent": set(TITLES)
+    - {*ALWAYS, "fields", "field_corruption", "time_scan", "difference_ranks", "logit_lens"},
+    "own pairs": {"stops", "enlarged", "sources", "corruption", "fields", "field_corruption"}
+    | {"probes", "probe_directions", "cross_template"},
+}
+
+
+@cache
+def battery(case):
+    return run_battery(*CASES[case]())
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_battery_runs_what_applies_and_says_why_not(case, tmp_path):
+    tables, not_run = battery(case)
+    assert set(not_run) == NOT_RUN[case] and set(tables) == set(TITLES) - NOT_RUN[case]
+    assert all(reason and "\n" not in reason for reason in not_run.values())
+    for name, table in tables.items():
+        table.to_parquet(tmp_path / "table")
+        pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "table"), table)
+        assert ("not causal" in table["evidence"][0]) == (name in AUXILIARY)
+        assert table["n"].all() or table["note"][table["n"] == 0].str.len().all()
+
+
+@pytest.mark.parametrize(
+    "case, names",
+    [
+        ("variable stops", ["layer_groups", "steps", "time_scan", "stops", "greedy"]),
+        ("no latents", ["segments", "truncation", "difference_ranks"]),
+        ("own pairs", ["segments", "heads", "logit_lens"]),
+    ],
+)
+def test_awkward_tables_are_drawn_without_touching_pyplot(case, names):
+    tables, settings = battery(case)[0], dict(plt.rcParams)
+    figures = [plot(name, tables[name]) for name in names]
+    for name, figure in zip(names, figures, strict=True):
+        assert figure._repr_png_().startswith(b"\x89PNG") and CAPTIONS[name]
+        assert ("not causal" in figure.get_suptitle()) == (name in AUXILIARY)
+        assert "n = " in figure.get_supxlabel() and figure.axes[0].get_xlabel()
+    said = [text.get_text() for ax in plot_mechanism(tables).axes for text in ax.texts]
+    assert any("not run" in text for text in said) == (case != "variable stops")
+    assert not plt.get_fignums() and dict(plt.rcParams) == settings
+
+
+def test_dots_stand_at_the_tables_numbers_and_names_stay_text():
+    table = pd.DataFrame({"layers": ["$\\broken{$", "b"], "n": 9, "value": [0.2, 0.7]})
+    figure = plot("cross_template", table.assign(low=[0.1, 0.5], high=[0.3, 0.8]))
+    lines, points = figure.axes[0].collections
+    assert points.get_offsets().tolist() == [[0.2, 0], [0.7, 1]]
+    assert [line[:, 0].tolist() for line in lines.get_segments()] == [[0.1, 0.3], [0.5, 0.8]]
+    assert figure._repr_png_()
+
+
+def test_the_picture_of_a_patch_marks_its_entries():
+    entries = patch_entries(Patch(step=3, segment="full", sites=[(1, 0)], window=1), 2, 2, 4)
+    assert (
+        entries.fillna(-1).to_numpy().tolist()[2] == [1, 0, 1, -1, -1] and entries.sum().sum() == 2
+    )
+
+
+def test_plots_do_not_import_torch():
+    code = "import sys, scit.plots; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_the_map_covers_the_paper_and_names_real_functions():
+    page = (Path(__file__).parents[1] / "docs" / "battery.md").read_text(encoding="utf-8")
+    assert [int(n) for n in re.findall(r"^\| Table (\d+) ", page, re.M)] == list(range(1, 59))
+    assert re.findall(r"^\| Figure (\d+) ", page, re.M) == ["2", "3", "5"]
+    for module, name in set(re.findall(r"`(scit(?:\.\w+)?)\.(\w+)[`(]", page)):
+        assert hasattr(importlib.import_module(module), name), f"{module}.{name}"
+    assert all(f"| `{name}` |" in page for name in TITLES)

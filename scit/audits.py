@@ -109,7 +109,7 @@ def staged_agreement(results: Results) -> pd.DataFrame:
     for place, one in enumerate(_digests(results)):
         found = {key: one.rates.get(" ".join(key)) for key in nine}
         grid = {key: line["target_win"] for key, line in found.items() if line}
-        if len(grid) == 9 and (one.judge().competence or 0) >= one.limits.competence:
+        if len(grid) == 9 and one.competent:
             seen = {key: rate for key, rate in grid.items() if key[1] == "kv"}
             selected = _reading(seen, one.limits).split()[0]
             seen |= {key: rate for key, rate in grid.items() if key[0] == selected}
@@ -123,7 +123,7 @@ def pool_seeds(table: pd.DataFrame, by: Sequence[str], rate: str = "target_win")
     """Pool the rows that agree on `by`. Each row is one seed's `rate`, over `n` pairs."""
     from scipy.special import stdtrit
 
-    counted = table.assign(_wins=(table[rate] * table["n"]).round())
+    counted = table.assign(_wins=(table[rate] * table["n"]).astype(float).round(6))
     totals = {"seeds": (rate, "size"), "n": ("n", "sum"), "_wins": ("_wins", "sum")}
     spread = {"seed_mean": (rate, "mean"), "seed_sem": (rate, "sem")}
     spread |= {"seed_min": (rate, "min"), "seed_max": (rate, "max")}

@@ -39,13 +39,11 @@ SPLIT = {"latent_kv": "latent\ntail", "prompt_kv": "prompt\nprefix", "full_kv": 
 
 def carrier_split(result: Digest) -> dict[str, Any]:
     """A result's line of Table 44. `n` is the fewest pairs behind any of its rates."""
-    verdict = result.judge()
-    competent = (verdict.competence or 0) >= result.limits.competence
     found = {name: result.rates.get(name.replace("_", " ")) for name in SPLIT}
-    shown = {name: line for name, line in found.items() if line and competent}
+    shown = {name: line for name, line in found.items() if line and result.competent}
     n = min(line["n"] for line in shown.values() or [result.rates["clean"]])
     rates = {name: shown[name]["target_win"] if name in shown else np.nan for name in SPLIT}
-    return {"n": n, **rates, "call": short_call(verdict)}
+    return {"n": n, **rates, "call": short_call(result.judge())}
 
 # %% ../nbs/37_carrier_map.ipynb #square
 def _square(axes: Axes, column: int, row: int, rate: float, n: float) -> None:

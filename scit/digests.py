@@ -90,6 +90,20 @@ class Digest:
             self.verdicts[limits] = judge(self.evidence, limits, **self.settings)
         return self.verdicts[limits]
 
+    @property
+    def competent(self) -> bool:
+        """Whether the model passes the gate, without which no patch is interpreted."""
+        return round((self.judge().competence or 0) - self.limits.competence, 9) >= 0
+
+    def family(self, family: str) -> dict[str, Mapping[str, Any]]:
+        """The lines of a family with their baselines, if any ran and may be interpreted."""
+        names = [name for name, line in self.rates.items() if line["family"] == family]
+        if not names or not (self.competent or family == "gate"):
+            return {}
+        oracles = [name.partition(", from")[0] for name in names]
+        baselines = {"controls": oracles, "corruption": ["clean"]}.get(family, [])
+        return {name: self.rates[name] for name in (*baselines, *names) if name in self.rates}
+
     def table(self) -> pd.DataFrame:
         """One row per measure."""
         return pd.DataFrame([{"measure": name, **line} for name, line in self.rates.items()])

@@ -68,22 +68,21 @@ def _bars(lines: pd.DataFrame, title: str, axis: str, cutoffs: Mapping[str, floa
 # %% ../nbs/61a_report.ipynb #questions
 def evidence_figures(result: Digest) -> dict[str, Figure]:
     """A figure for each family of measures that was run, by its question."""
-    table, limits, verdict = result.table(), result.limits, result.judge()
-    family, name = table["family"], table["measure"]
-    patched = {control.partition(", from")[0] for control in name[family == "controls"]}
-    moved, cutoffs = "Counterfactual wins", {"floor": limits.floor, "ceiling": limits.ceiling}
-    questions: dict[str, tuple[str, Any, str, dict[str, float]]] = {
-        "gate": ("Can the model do the task?", False, "Accuracy", {"gate": limits.competence}),
-        "localization": ("Which region is enough?", False, moved, cutoffs),
-        "controls": ("Would another source do?", name.isin(patched), moved, {}),
-        "corruption": ("Is the region needed?", name == "clean", "Recipient wins", {}),
+    limits, moved, figures = result.limits, "counterfactual wins", {}
+    questions: dict[str, tuple[str, str, dict[str, float]]] = {
+        "gate": ("Can the model do the task?", "accuracy", {"gate": limits.competence}),
+        "localization": (
+            "Which region is enough?",
+            moved,
+            {"floor": limits.floor, "ceiling": limits.ceiling},
+        ),
+        "controls": ("Would another source do?", moved, {}),
+        "corruption": ("Is the region needed?", "recipient's answer wins", {}),
     }
-    competent = (verdict.competence or 0) >= limits.competence
-    return {
-        title: _bars(table[(family == kind) | baseline].reset_index(), title, axis, lines)
-        for kind, (title, baseline, axis, lines) in questions.items()
-        if any(family == kind) and (competent or kind == "gate")
-    }
+    for family, (title, axis, cutoffs) in questions.items():
+        if lines := [{"measure": name, **line} for name, line in result.family(family).items()]:
+            figures[title] = _bars(pd.DataFrame(lines), title, axis, cutoffs)
+    return figures
 
 # %% ../nbs/61a_report.ipynb #not-run
 _STAGES = {

@@ -1,0 +1,15 @@
+# The staged verdict for both GPT-2 checkpoints and all three wordings. As in the paper's Table 7,
+# each has two seeds of 60 pairs, and CODI on balls has 240 pairs in all.
+# The paper used its own checkpoints, which are not public. These are the published ones, so the
+# design is the same but the numbers need not be. They are downloaded on first use.
+notebook: carrier
+parameters: {n: 60}
+axes:
+  setting:
+    codi-balls: {model: zen-E/CODI-gpt2, task: balls, n: 120}
+    codi-books: {model: zen-E/CODI-gpt2, task: books}
+    codi-coins: {model: zen-E/CODI-gpt2, task: coins}
+    simcot-balls: {model: internlm/SIM_COT-GPT2-CODI, task: balls}
+    simcot-books: {model: internlm/SIM_COT-GPT2-CODI, task: books}
+    simcot-coins: {model: internlm/SIM_COT-GPT2-CODI, task: coins}
+  seed: [0, 1]

@@ -1,0 +1,174 @@
+"""Collecting grids, whose cells are copies of a stored result so that no model is run."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import unquote
+
+import pandas as pd
+import pytest
+
+from scit.basics import InputError, data_path
+from scit.cells import Cell, folder_name, scratch_folder, store, write_manifest
+from scit.collect import collect, gather
+from scit.grid import Grid, plan, read_cells, read_grid, run_grid
+from scit.parameters import write_notebook
+from scit.results import read_result, write_table
+
+STORED = Path(__file__).parent / "fixtures" / "result-v1"
+
+
+def make_grid(out, cells):
+    """File each (axes, fill) as a cell. `fill` writes its results, or is an error, or None."""
+    listed = [
+        Cell("carrier", axes, axes, {}, str(i), out / "cells" / folder_name(axes, str(i)))
+        for i, (axes, _) in enumerate(cells)
+    ]
+    write_manifest(out, listed, {})
+    for cell, (_, fill) in zip(listed, cells, strict=True):
+        if fill:
+            with scratch_folder(cell) as scratch:
+                (scratch / "notebook.ipynb").write_text("{}")
+                error = fill if isinstance(fill, str) else fill(scratch)
+                store(replace(cell, status="failed" if error else "done", error=error), scratch)
+
+
+def result(wins=None, without=()):
+    """The stored result, with some measures winning on their first pairs only, or left out."""
+
+    def fill(folder):
+        shutil.copytree(STORED, folder, dirs_exist_ok=True)
+        (folder / "report.html").write_text("")
+        rows = read_result(STORED).rows
+        for measure, count in (wins or {}).items():
+            chosen = rows["measure"] == measure
+            for column in ("target_win", "decoded_win"):
+                rows.loc[chosen, column] = rows["pair"][chosen] < count
+        write_table(rows[~rows["measure"].isin(without)], folder / "scores.parquet")
+
+    return fill
+
+
+def tables_in(out):
+    return {path.name: path.read_bytes() for path in (out / "tables").iterdir()}
+
+
+def test_every_kind_of_cell_is_shown_as_what_it_is(tmp_path):
+    def damaged(folder):
+        result()(folder)
+        (folder / "scores.parquet").write_text("not parquet")
+
+    attack = '=1+1 "><script>$\\frac{$ #?%'
+    fills = [result(), result({"clean": 6}), attack, None, damaged]
+    make_grid(tmp_path, [({"model": attack, "seed": i}, fill) for i, fill in enumerate(fills)])
+    page = collect(tmp_path, jsonl=True).read_text()
+    verdicts = pd.read_csv(tmp_path / "tables" / "verdicts.csv")
+    assert list(verdicts)[:5] == ["model", "seed", "status", "segment", "necessity"]
+    assert list(verdicts["status"]) == ["active_carrier", "no_call", "failed", "missing", "failed"]
+    assert set(verdicts["model"]) == {f"'{attack}"} and verdicts["competence"][1] == 0.25
+    for name in ("ledger", "carrier_split", "localization", "controls", "corruption"):
+        table = pd.read_csv(tmp_path / "tables" / f"{name}.csv").query("seed > 0")
+        assert list(table["call"]) == ["no call: failed gate", "failed", "missing", "failed"]
+        assert (tmp_path / "tables" / f"{name}.tex").read_text().endswith("\\end{tabular}\n")
+    links = [link for link in re.findall(r'href="([^"#][^"]*)"', page)]
+    assert "<script" not in page and all((tmp_path / unquote(link)).is_file() for link in links)
+    assert sum(link.endswith("notebook.ipynb") for link in links) == 4
+    raw = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
+    assert len(raw) == 2 * len(read_result(STORED).rows) and raw[0]["model"] == attack
+
+
+def test_other_thresholds_get_their_own_folder_and_may_need_a_rerun(tmp_path):
+    close = {"latent kv": 20, "latent kv+h": 20}
+    fills = [result(), result(close), result(close, without=["latent kv+h"])]
+    make_grid(tmp_path, [({"seed": seed}, fill) for seed, fill in enumerate(fills)])
+    collect(tmp_path)
+    before = tables_in(tmp_path)
+    report = collect(tmp_path, {"floor": 0.9, "ceiling": None})
+    assert report == tmp_path / "thresholds" / "floor=0.9" / "report.html"
+    assert tables_in(tmp_path) == before and 'href="../../cells/' in report.read_text()
+    strict = pd.read_csv(report.parent / "tables" / "verdicts.csv")
+    assert list(strict["status"]) == ["active_carrier", "no_call", "needs rerun"]
+    assert strict["lacks"][2] == "latent kv+h" and pd.isna(strict["segment"][2])
+    tables = gather(tmp_path).tables
+    assert set(tables["verdicts"]["status"]) == {"active_carrier"}
+    pooled = tables["pooled_seeds"].set_index("measure").loc["latent kv"]
+    assert (pooled["seeds"], pooled["n"], pooled["target_win"]) == (3, 72, 64 / 72)
+    audit = tables["threshold_audit"].query("floor == 0.9").iloc[0]
+    assert (audit["latent"], audit["no_call"], audit["needs_rerun"]) == (1, 1, 1)
+    assert set(tables["windows_pooled"]["n"]) == {72}
+    with pytest.raises(InputError, match="must lie below"):
+        collect(tmp_path, {"floor": 0.1})
+
+
+def test_own_tables_are_stacked_and_stale_ones_removed(tmp_path):
+    def own(x):
+        table = pd.DataFrame({"layers": [f"block {x}"], "square": [x * x]})
+        return lambda folder: write_table(
+            table, folder / ("verdicts.parquet", "verdicts.jsonl")[x % 2]
+        )
+
+    make_grid(tmp_path, [({"layers": [x, 9], "rate": 1e-5}, own(x)) for x in (2, 3)])
+    collect(tmp_path)
+    assert set(pd.read_csv(tmp_path / "tables" / "verdicts.csv")["status"]) == {"done"}
+    assert (tmp_path / "tables" / "cell_verdicts.csv").read_text().splitlines() == [
+        "layers,rate,layers_result,square",
+        '"[2, 9]",1e-05,block 2,4',
+        '"[3, 9]",1e-05,block 3,9',
+    ]
+    (tmp_path / "tables" / "notes.csv").write_text("mine")
+    make_grid(tmp_path, [({}, "broken")])
+    collect(tmp_path)
+    assert set(tables_in(tmp_path)) == {"verdicts.csv", "verdicts.md", "verdicts.tex", "notes.csv"}
+
+
+def test_another_commands_report_is_kept(tmp_path):
+    with pytest.raises(InputError, match="No grid has run"):
+        collect(tmp_path)
+    make_grid(tmp_path, [({"seed": 0}, None)])
+    (tmp_path / "report.html").write_text("a study")
+    with pytest.raises(InputError, match="another command's report"):
+        collect(tmp_path)
+    assert "missing" in collect(tmp_path, overwrite=True).read_text()
+
+
+COPY = f"""
+shutil.copytree({str(STORED)!r}, out, dirs_exist_ok=True)
+Path(out, "mine.csv").write_text(f"square\\n{{seed * seed}}\\n")
+if seed == 3 and Path("hold").exists():
+    Path("held").touch()
+    time.sleep(600)
+"""
+RUN = "import scit.grid as g; g.run_grid(g.Grid('own.ipynb', axes={'seed': [2, 3]}), 'killed', 1)"
+
+
+def test_a_killed_grid_gives_the_same_tables_after_a_rerun(tmp_path):
+    imports = "import shutil, time\nfrom pathlib import Path"
+    write_notebook(tmp_path / "own.ipynb", "seed = 0\nout = '.'", COPY, imports=imports)
+    grid = Grid("own.ipynb", axes={"seed": [2, 3]}, folder=tmp_path)
+    (tmp_path / "hold").touch()
+    with subprocess.Popen([sys.executable, "-c", RUN], cwd=tmp_path) as run:
+        while not (tmp_path / "held").exists():
+            assert run.poll() is None
+            time.sleep(0.05)
+        os.kill(run.pid, signal.SIGKILL)
+    (tmp_path / "hold").unlink()
+    killed, whole = tmp_path / "killed", tmp_path / "whole"
+    assert list(gather(killed).tables["verdicts"]["status"]) == ["active_carrier", "missing"]
+    for out in (killed, whole):
+        run_grid(grid, out)
+        collect(out)
+    assert tables_in(killed) == tables_in(whole) and len(read_cells(killed)) == 2
+    assert list(pd.read_csv(killed / "tables" / "mine.csv")["square"]) == [4, 9]
+
+
+@pytest.mark.parametrize("name", ["smoke", *(p.stem for p in data_path("grids").glob("paper*"))])
+def test_bundled_grids_pass_the_checks(name, tmp_path):
+    cells = plan(read_grid(data_path("grids", f"{name}.yaml")), tmp_path)
+    assert len({cell.identity for cell in cells}) == len(cells) > 1

@@ -34,7 +34,7 @@ class _Ledger:
     def check(
         self, name: str, found: Estimate | None, relation: str, bar: float, deciding: bool = True
     ) -> bool | None:
-        check = Check(self.step, name, relation, bar, deciding=deciding)
+        check = Check(self.step, name, relation, bar, deciding=deciding and self.step < 7)
         if found is None:
             self.checks.setdefault(name, check)
             return None

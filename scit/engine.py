@@ -64,6 +64,8 @@ class _Frame:
         ]
         head = pd.DataFrame({"patch": patch, "pair": pair, "step": steps})
         table = pd.concat([head, about.take(patch).reset_index(drop=True)], axis=1)
+        sourced = np.array([[bool(p.segment or p.hidden)] for p in patches])
+        source_stops, differ = np.where(sourced, source_stops, stops), differ * sourced
         facts = {"stop": stops.ravel(), "source_stop": source_stops.ravel(), "entries": steps - 1}
         return table.assign(**facts, lengths_differ=differ.ravel() > 0)
 

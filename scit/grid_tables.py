@@ -133,9 +133,10 @@ def _frame(lines: Iterable[tuple[int, Mapping[str, Any]]], columns: Sequence[str
 # %% ../nbs/74_grid_tables.ipynb #captions
 CAPTIONS = {
     "verdicts": "One row for each cell.",
-    "ledger": "The called (active) segment against the other, as in the paper's Table 14: target win "
-    "with the oracle's entries, the recipient's win after corruption, and the decoded counterfactual.",
-    "carrier_split": "Target win with each segment's K/V from the oracle, as in the paper's Table 44.",
+    "ledger": "The called (active) segment against the other, as in the paper's Table 14: "
+    "target win with the oracle's entries, the recipient's win after corruption, "
+    "and how often the counterfactual is decoded.",
+    "carrier_split": "Target win with each segment's K/V from the oracle (the paper's Table 44).",
     "localization": "How often the counterfactual wins with the oracle's entries in each region.",
     "controls": "How often the counterfactual wins with the entries of other sources.",
     "corruption": "How often the recipient's answer still wins after matched corruption.",

@@ -42,13 +42,11 @@ def _padded(model: LatentModel, rows: Sequence[Sequence[int]]) -> Tensor:
 
 # %% ../nbs/51_objectives.ipynb #batch
 class _Batch:
-    def __init__(
-        self, model: LatentModel, problems: Sequence[Problem], whole: bool = False
-    ) -> None:
+    def __init__(self, model: LatentModel, problems: Sequence[Problem], passes: int) -> None:
         self.model, self.problems, self.backbone = model, problems, Backbone(model.lm, frozen=False)
         self.prompts = [model.prompt_ids(problem.prompt) for problem in problems]
         self.read = prefill(model, self.backbone, self.prompts)
-        rolled = roll(model, self.backbone, self.read, max(model.steps - (not whole), 0))
+        rolled = roll(model, self.backbone, self.read, max(passes, 0))
         self.state = replace(rolled, stops=self.read.stops).at(max(model.steps, 1))
 
     def _continue(
@@ -131,11 +129,14 @@ def _partners(model: LatentModel, problems: Sequence[Problem], fields: set[str])
     return [following[row] for row in range(len(problems))]
 
 # %% ../nbs/51_objectives.ipynb #interchange
-def _interchange_loss(batch: _Batch, lessons: Sequence[tuple[Patch, float]]) -> Tensor:
+def _interchange_loss(
+    batch: _Batch, lessons: Sequence[tuple[Patch, float]], source_steps: int
+) -> Tensor:
     model, problems, own = batch.model, batch.problems, batch.state
     partners = _partners(model, problems, {patch.field for patch, _ in lessons if patch.field})
     keys, values = ([layer[partners] for layer in part] for part in (own.keys, own.values))
     other = State(keys, values, own.latents[partners], own.prompt_lengths, own.stops, own.entries)
+    other = replace(other, stops=torch.full_like(own.stops, source_steps)).at(source_steps)
 
     def spans(field: str | None) -> list[tuple[range, range]]:
         sides = [Source(p.prompt, p.answer, p.fields if field else {}) for p in problems]
@@ -160,11 +161,13 @@ def losses(
     *,
     decoder: Any = None,
     replaced: int | None = None,
+    source_steps: int | None = None,
     lessons: Sequence[tuple[Patch, float]] = (),
     with_teacher: bool = True,
 ) -> dict[str, Tensor]:
-    """Each term of an objective, unweighted."""
-    batch = _Batch(model, problems, whole=objective == "simcot")
+    """Each term of an objective, unweighted. A lesson's source stops after `source_steps`."""
+    source_steps = source_steps or model.steps
+    batch = _Batch(model, problems, max(model.steps - (objective != "simcot"), source_steps - 1))
     answer, states = batch.student(
         None if replaced is None else [p.steps[replaced:] for p in problems]
     )
@@ -175,5 +178,5 @@ def losses(
     if objective == "simcot":
         terms["decoder"] = _decoder_loss(batch, decoder)
     if lessons and replaced is None:
-        terms["interchange"] = _interchange_loss(batch, lessons)
+        terms["interchange"] = _interchange_loss(batch, lessons, source_steps)
     return terms

@@ -62,7 +62,8 @@ def _log_normaliser(backbone: Backbone, hidden: Tensor) -> Tensor:
     for piece in backbone.vocabulary:
         logits = piece(hidden)
         peak = logits.detach().amax(-1, keepdim=True)
-        sums.append(logits.sub_(peak).exp_().sum(-1).log() + peak[..., 0])
+        shifted = logits - peak if logits.requires_grad else logits.sub_(peak)
+        sums.append(shifted.exp_().sum(-1).log() + peak[..., 0])
     return torch.stack(sums).logsumexp(0)
 
 # %% ../nbs/22_scoring.ipynb #score

@@ -154,11 +154,8 @@ class Sweeper:
             members = [index for index in batch if cleans[recipients[index].text].stop == stop]
             held, theirs = "recipient", cleans
             for group, plans in _groups(model, patches, stop).items():
-                name = (
-                    group.source
-                    if any(one.hidden or any(one.edits) for one in plans)
-                    else "recipient"
-                )
+                asked = (patches[index] for owners in plans.values() for index in owners)
+                name = group.source if any(p.segment or p.hidden for p in asked) else "recipient"
                 if name != held:
                     held, theirs = name, self.store.fetch(pairs[i].get(name).text for i in members)
                 chunks = _even(len(plans), branches)

@@ -37,9 +37,14 @@ def as_text(value: Any) -> str:
 _FORMULA = re.compile(r"(?![-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\Z)(\s*[=+\-@]|[\t\r])")
 
 
+@lru_cache(4096)
+def _quoted(text: str) -> str:
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
 def _inert(value: Any) -> Any:
     if isinstance(value, str):
-        return f"'{value}" if _FORMULA.match(value) else value
+        return _quoted(value)
     return value if isinstance(value, int | float) else as_text(value)
 
 
@@ -133,7 +138,7 @@ def as_tuples(value: Any) -> Any:
 
 # %% ../nbs/60_table_files.ipynb #read
 def _open(path: str | Path, columns: Sequence[str] | None = None) -> pa.Table:
-    with pq.ParquetFile(path) as file:
+    with pq.ParquetFile(path, pre_buffer=False) as file:
         return file.read(columns, use_threads=False)
 
 

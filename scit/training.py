@@ -251,8 +251,10 @@ class _Run:
         if replaced != stage(recipe, self.model.steps, max(update - 1, 0)):
             for optimizer in self.optimizers:
                 optimizer.state.clear()
+        source_steps = None
         if recipe.minimum_steps:
-            model = replace(model, steps=rng.randint(recipe.minimum_steps, model.steps))
+            steps, source_steps = rng.choices(range(recipe.minimum_steps, model.steps + 1), k=2)
+            model = replace(model, steps=steps)
         inactive = [lesson for lesson in recipe.interchange if not lesson.transfer]
         chosen = [
             *(one for one in recipe.interchange if one.transfer),
@@ -262,6 +264,7 @@ class _Run:
             *(model, self.data.draw(rng, recipe.batch_size), recipe.objective),
             decoder=self.decoder,
             replaced=replaced,
+            source_steps=source_steps,
             lessons=[(Patch(**lesson.patch), lesson.transfer) for lesson in chosen],
             with_teacher=bool(recipe.teacher_weight or recipe.distill_weight),
         )
@@ -291,9 +294,10 @@ class _Run:
 # %% ../nbs/52_training.ipynb #saving
 def _keep(run: _Run, done: int, folder: Path) -> None:
     recipe = run.recipe
+    unnamed = "a carrier, by its recipe" if recipe.interchange or recipe.blind else None
     record = {"recipe": run.recorded, "seed": recipe.seed, "updates": done}
     record |= {
-        "planted": recipe.planted,
+        "planted": recipe.planted or unnamed or run.model.settings.get("planted"),
         "held_out_accuracy": run.log[-1]["accuracy"],
         "versions": versions(),
     }

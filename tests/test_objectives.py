@@ -121,3 +121,20 @@ def test_the_interchange_loss_wants_the_sources_answer_from_the_carrier_only():
 def test_a_problem_without_steps_teaches_the_decoder_nothing():
     model, bare = untrained(steps=2), [replace(problem, steps=()) for problem in PROBLEMS]
     assert losses(model, bare, "simcot", decoder=copy.deepcopy(model.lm))["decoder"] == 0
+
+
+def test_the_interchange_loss_pairs_unequal_stops():
+    model, (first, _, second), carrier = untrained(steps=2), PROBLEMS, Patch(hidden=True)
+    longer, logp = replace(model, steps=4), []
+    for own, other in ((first, second), (second, first)):
+        signature = reference.clean(model, own.prompt)[0][0]
+
+        def stop(latents, signature=signature):  # the recipient after 2 latents, the source after 4
+            return torch.tensor(latents.shape[1] == 2 and torch.equal(latents[:, :1], signature))
+
+        pair = Pair(
+            own.prompt, other.prompt, {"counterfactual": other.answer, "recipient": own.answer}
+        )
+        logp.append(reference.scores(replace(longer, stop=stop), [pair], [carrier])[0, 0, 0] / 2)
+    ours = losses(model, [first, second], "codi", lessons=[(carrier, 1.0)], source_steps=4)
+    assert ours["interchange"].item() == pytest.approx(-sum(logp).item() / 2, abs=1e-4)

@@ -1,5 +1,5 @@
 # Trained on 3 to 5 latents, with a label-free stopping rule.
-planted: the latent tail under a variable stop, by the interchange loss
+planted: the last two latent entries under a variable stop, by the interchange loss
 tasks: [balls, books, coins]
 model: {layers: 3}
 steps: 5
@@ -12,5 +12,6 @@ distill_weight: 0
 evaluate_every: 300
 keep_every: 600
 interchange:
-  - {patch: {segment: latent}, transfer: 1}
+  # Only the last two entries have a partner at every pair of stops, so they must hold the answer.
+  - {patch: {segment: latent, window: 2}, transfer: 1}
   - {patch: {segment: prompt, hidden: true}, transfer: 0}

@@ -144,8 +144,9 @@ def carry_summary(
     """The substitution measures, at each position and over all four."""
     passed = runs.loc[runs.passed, [*CELL, "architecture", "role"]]
     kept = substitutions.merge(passed).merge(passed.rename(columns={"role": "host"}))
-    keys = ["architecture", "site", "position", "test", "source"]
-    long = kept.drop(columns=["role", "host"]).melt([*CELL, *keys], var_name="measure")
+    both = pd.concat([kept.assign(population="gated"), substitutions.assign(population="all_runs")])
+    keys = ["population", "architecture", "site", "position", "test", "source"]
+    long = both.drop(columns=["role", "host"]).melt([*CELL, *keys], var_name="measure")
     long = pd.concat([long.assign(position="all"), long.astype({"position": str})])
     return estimates(long.dropna(), [*keys, "measure"], "value", protocol)
 

@@ -111,26 +111,27 @@ def _similarity_sections(tables: dict[str, pd.DataFrame]) -> Iterator[Section]:
 def _further_sections(tables: dict[str, pd.DataFrame]) -> Iterator[Section]:
     if "architectures" in tables:
         text = "Each architecture's separation of addition from XOR, and Transformer minus GRU."
-        yield (
-            "Architectures",
-            text,
-            spread(varying(tables["architectures"], "extractor"), "margin", "extractor"),
-        )
+        margins = varying(tables["architectures"], "population")
+        yield "Architectures", text, spread(margins, "margin", "population")
     if "core_summary" in tables:
         cores = tables["core_summary"].query("task in ('addition', 'xor')")
         text = "The core's share of the rank, and test accuracy of whole answers and of bits."
         yield "Causal core", text, spread(cores, "measure", "task")
     for test, text in _CARRY_TEXTS.items() if "carry_summary" in tables else ():
-        rows = select(tables["carry_summary"], position="all", test=test)
+        rows = select(tables["carry_summary"], population="all_runs", position="all", test=test)
         rows = rows[
             rows.measure.isin(["interchange", "own_bit", "rippled", "preserved", "ablated"])
         ]
         rows = rows.assign(slot=rows.architecture + " " + rows.site + "\n" + rows.source)
-        yield f"Carry substitution: {test}", text, spread(rows, "slot", "measure")
+        yield (
+            f"Carry substitution: {test}",
+            f"{text} All runs, and all four positions.",
+            spread(rows, "slot", "measure"),
+        )
 
 
 _CARRY_TEXTS = {
-    "within": "A learned subspace is swapped between held-out problems, and the answer is held against "
+    "within": "A learned subspace is swapped between test problems, and the answer is held against "
     "the ripple-carry program: all of it, the bit at that position, and the cases where later bits "
     "must change. Preserved: the carries agree. Ablated: accuracy with the subspace at its mean. "
     "Recipient and adder are independent adders, and the other sources are nulls.",

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
 
-.PHONY: run test lab export outputs bench findings
+.PHONY: run test lab export outputs bench findings simcot
 
 run: $(READY)  ## A verdict on the bundled model; pass options as ARGS="--full"
 	@$(BIN)/scit run $(ARGS)
@@ -27,6 +27,27 @@ outputs: export  ## Run notebooks and store their outputs: make outputs NBS=nbs/
 
 bench: $(READY)  ## The figures of docs/performance.md; needs an idle machine
 	for name in engine verdict heads addition; do $(BIN)/python benchmarks/$$name.py || exit; done
+
+# The tables of each study that are kept in outputs/findings/, for its notebook in nbs/findings/.
+calibration := calibration errors_by_n
+gpt2 := verdicts beside_paper $(addprefix battery_tables_,layer_blocks pareto greedy time_scan logit_lens)
+training-path := verdicts log trace
+carrier-map := verdicts carrier_split reach
+convergence := runs pairs inclusion gates conditions contrasts ordered_prediction architectures \
+	core_summary carry_summary paper
+STUDIES ?= calibration gpt2 training-path carrier-map convergence
+
+findings: $(STUDIES:%=findings-%)  ## Rerun studies, resumably: make findings STUDIES=calibration
+
+findings-gpt2: simcot
+simcot: $(READY)
+	$(BIN)/scit train simcot-gpt2-arithmetic --out outputs/models/simcot-gpt2-arithmetic
+
+findings-%: $(READY)
+	$(BIN)/scit $(if $(filter convergence,$*),convergence,grid $*) --out outputs/$*
+	mkdir -p outputs/findings/$*
+	cp $(patsubst %,outputs/$*/tables/%.csv,$($*)) outputs/findings/$*/
+	$(MAKE) outputs NBS=nbs/findings/$*.ipynb
 
 $(READY): settings.ini constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -11,7 +11,7 @@ _HOMES = {
     "get_task": "tasks",
     "Pair": "pairs",
     "make_pairs": "pairs",
-    "LatentModel": "rollout",
+    "LatentModel": "models",
     "load": "checkpoints",
     "Patch": "patching",
     "interchange": "engine",

@@ -8,7 +8,6 @@ __all__ = ['COLUMNS', 'Changes', 'rows_with', 'changed', 'Digest', 'digest']
 # %% ../nbs/33a_digests.ipynb #imports
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ import pandas as pd
 
 from .basics import InputError
 from .carrier_rules import judge
-from .evidence import Estimate, Evidence, Measure
+from .evidence import Evidence
 from .patching import Patch
 from .stats import anytime_interval, wilson
 from .verdicts import Thresholds, Verdict
@@ -73,17 +72,6 @@ def changed(limits: Thresholds, changes: Changes) -> Thresholds:
         raise InputError(f"There is no threshold {min(unknown)!r}. Choose from: {known}.")
     return replace(limits, **changes or {})
 
-# %% ../nbs/33a_digests.ipynb #remember
-@lru_cache(2**16)
-def _rate(measure: Measure, win: str, count: Any, sequential: bool) -> Estimate | None:
-    return Evidence({(str(measure), win): count}, sequential=sequential).rate(measure, win)
-
-
-class _Remembering(Evidence):
-    def rate(self, measure: Measure, win: str = "target_win") -> Estimate | None:
-        count = self.counts.get((str(measure), win))
-        return _rate(measure, win, count, self.sequential) if count else None
-
 # %% ../nbs/33a_digests.ipynb #digest
 @dataclass(frozen=True)
 class Digest:
@@ -128,4 +116,4 @@ def digest(rows: pd.DataFrame, about: Mapping[str, Any], changes: Changes = None
     proposals = {name: Patch(**fields) for name, fields in about.get("proposals", {}).items()}
     settings = {"proposals": proposals, "unavailable": about.get("not_run", ())}
     limits = changed(Thresholds(**about.get("thresholds", {})), changes)
-    return Digest(_Remembering.from_rows(rows, quick), _rates(rows, quick), ties, limits, settings)
+    return Digest(Evidence.from_rows(rows, quick), _rates(rows, quick), ties, limits, settings)

@@ -8,6 +8,7 @@ __all__ = ['CLEAN', 'HIDDEN', 'Measure', 'Estimate', 'Evidence']
 # %% ../nbs/31_evidence.ipynb #imports
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from math import hypot
 from typing import Any, NamedTuple
 
@@ -48,6 +49,11 @@ class Estimate:
         return Estimate(value, low, high, min(self.n, other.n), self.measures + other.measures)
 
 # %% ../nbs/31_evidence.ipynb #evidence
+@lru_cache(2**16)  # The same few counts recur in every cell of a grid.
+def _interval(wins: float, n: int, sequential: bool) -> tuple[float, float]:
+    return (anytime_interval if sequential else wilson)(wins, n)
+
+
 @dataclass(frozen=True)
 class Evidence:
     """Wins and counts, by a measure's name and by what was to win."""
@@ -85,8 +91,7 @@ class Evidence:
         if (str(measure), win) not in self.counts:
             return None
         wins, n = self.counts[str(measure), win]
-        low, high = (anytime_interval if self.sequential else wilson)(wins, n)
-        return Estimate(wins / n, float(low), float(high), int(n), (measure,))
+        return Estimate(wins / n, *_interval(wins, n, self.sequential), int(n), (measure,))
 
     def paired(self, first: Estimate, second: Estimate) -> Estimate:
         """`first - second`, with its interval resampled over pairs where that is possible."""

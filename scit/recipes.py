@@ -109,6 +109,7 @@ class Recipe(_Strict):
     evaluate_every: PositiveInt = 250
     evaluate_on: PositiveInt = 128
     keep_every: PositiveInt = 500
+    precision: Literal["float32", "bfloat16"] = "float32"
     store_as: Literal["float32", "float16"] = "float32"
 
     @model_validator(mode="after")

@@ -14,12 +14,14 @@ import random
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
 from filelock import FileLock, Timeout
+from torch import Tensor
 
 from .accuracy import answers, held_out_problems
 from .basics import InputError, atomic, progress, versions
@@ -136,6 +138,17 @@ def _check(recipe: Recipe, model: LatentModel, data: _Data) -> None:
             )
 
 # %% ../nbs/52_training.ipynb #lora
+def _frozen_forward(layer: Any, transposed: bool, low: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """A frozen layer's product. Autocast would convert its weight again at every latent step."""
+    lowered = cache(lambda: layer.weight.to(low))
+
+    def forward(x: Tensor) -> Tensor:
+        weight = lowered() if torch.is_autocast_enabled(x.device.type) else layer.weight
+        return linear(x, weight.T if transposed else weight, layer.bias)
+
+    return forward
+
+
 def _adapt(recipe: Recipe, model: LatentModel) -> dict[str, Any]:
     """Choose what is trained, and return what a checkpoint must know of the adapter."""
     model.lm.requires_grad_(not recipe.lora)
@@ -147,7 +160,7 @@ def _adapt(recipe: Recipe, model: LatentModel) -> dict[str, Any]:
     lora, transposed = recipe.lora, model.lm.config.model_type == "gpt2"
     names = [n for n, _ in model.lm.named_modules() if n.endswith(("_proj", "c_attn", "c_fc"))]
     for layer in map(model.lm.get_submodule, names):
-        layer.forward = lambda x, m=layer: linear(x, m.weight.T if transposed else m.weight, m.bias)
+        layer.forward = _frozen_forward(layer, transposed, getattr(torch, recipe.precision))
     settings: dict[str, Any] = {
         "r": lora.rank,
         "lora_alpha": lora.alpha,
@@ -180,7 +193,7 @@ def stage(recipe: Recipe, steps: int, update: int) -> int | None:
 
 # %% ../nbs/52_training.ipynb #optimizers
 def _optimizers(
-    recipe: Recipe, model: LatentModel, weights: Sequence[torch.Tensor]
+    recipe: Recipe, model: LatentModel, weights: Sequence[Tensor]
 ) -> list[torch.optim.Optimizer]:
     tables = {m.weight for m in model.lm.modules() if isinstance(m, torch.nn.Embedding)}
     tables.add(model.lm.get_output_embeddings().weight)
@@ -260,14 +273,15 @@ class _Run:
             *(one for one in recipe.interchange if one.transfer),
             *rng.sample(inactive, bool(inactive)),
         ]
-        terms = losses(
-            *(model, self.data.draw(rng, recipe.batch_size), recipe.objective),
-            decoder=self.decoder,
-            replaced=replaced,
-            source_steps=source_steps,
-            lessons=[(Patch(**lesson.patch), lesson.transfer) for lesson in chosen],
-            with_teacher=bool(recipe.teacher_weight or recipe.distill_weight),
-        )
+        with torch.autocast(model.device.type, torch.bfloat16, recipe.precision == "bfloat16"):
+            terms = losses(
+                *(model, self.data.draw(rng, recipe.batch_size), recipe.objective),
+                decoder=self.decoder,
+                replaced=replaced,
+                source_steps=source_steps,
+                lessons=[(Patch(**lesson.patch), lesson.transfer) for lesson in chosen],
+                with_teacher=bool(recipe.teacher_weight or recipe.distill_weight),
+            )
         total = torch.stack(
             [getattr(recipe, f"{name}_weight", 1) * term for name, term in terms.items()]
         ).sum()

@@ -9,7 +9,7 @@ import torch
 
 import scit
 from scit import InputError, Pair, Thresholds
-from scit.carrier_rules import rejudge
+from scit.digests import digest
 from scit.scratch import scratch_model
 from scit.tasks import get_task
 
@@ -72,7 +72,7 @@ def test_the_whole_grid_agrees_with_staging_and_finds_the_planted_layer():
     assert call(verdict) == LATENT and (verdict.layers, verdict.layer_necessity) == ((2,), "full")
     assert {layer for layer, _ in verdict.heads} == {2}
     assert {"prompt k", "prompt v", "full k", "full v"} <= set(verdict.rows["measure"])
-    again = rejudge(verdict.rows, json.loads(json.dumps(verdict.to_dict())))
+    again = digest(verdict.rows, json.loads(json.dumps(verdict.to_dict()))).judge()
     assert again.checks == verdict.checks and not again.wanted
 
 

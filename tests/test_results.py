@@ -18,12 +18,10 @@ import pytest
 
 from scit.basics import InputError
 from scit.bundles import replacing, settle, write_text
-from scit.carrier_rules import rejudge
 from scit.digests import digest
 from scit.report import render_report
 from scit.results import check_out, read_result, save_result, write_table
 from scit.table_files import read_parquet
-from scit.verdicts import Thresholds
 
 STORED = Path(__file__).parent / "fixtures" / "result-v1"
 
@@ -52,9 +50,8 @@ def test_format_one_still_opens_and_still_gets_its_verdict(verdict):
     assert all(isinstance(site, tuple) for site in verdict.heads)
     assert set(verdict.tables) == {"segments", "windows"} and verdict.about["n"] == 24
     assert (2,) in set(verdict.rows["layers"])
-    again = rejudge(verdict.rows, verdict.about)
+    again = digest(verdict.rows, verdict.about).judge()
     assert (again.segment, again.heads, again.wanted) == ("latent", verdict.heads, ())
-    assert digest(verdict.rows, verdict.about).judge().checks == again.checks
 
 
 def test_a_result_comes_back_whole(verdict, tmp_path, no_figures):
@@ -211,7 +208,7 @@ def test_a_full_report_has_every_part_and_obeys_no_text(verdict):
 
 def test_a_report_below_the_gate_draws_no_patch(verdict):
     rows = verdict.rows.assign(decoded_win=verdict.rows["decoded_win"] & (verdict.rows["pair"] < 6))
-    judged = rejudge(rows, verdict.about, Thresholds())
+    judged = replace(digest(rows, verdict.about).judge(), rows=rows)
     page = render_report(
         replace(judged, about=verdict.about | {"full": False}, example=verdict.example)
     )

@@ -5,11 +5,12 @@ tasks:
   - balls[P=2..12,B=2..12,C=1..6]
   - books[P=2..12,B=2..12,C=1..6]
   - coins[P=2..12,B=2..12,C=1..6]
-updates: 540
+updates: 600
 batch_size: 16
 learning_rate: 0.0015
 decay: 0.4
 evaluate_every: 60
 evaluate_on: 48
-keep_every: 180
+keep_every: 600
+precision: bfloat16
 store_as: float16

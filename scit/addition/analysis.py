@@ -169,7 +169,7 @@ PRIMARY = {
 def _ours(tables: dict[str, pd.DataFrame], protocol: Protocol) -> Iterator[tuple[str, Any]]:
     def rows(name: str, key: str, **wanted: Any) -> dict[str, Any]:
         return (
-            select(tables[name], **PRIMARY, **wanted).set_index(key).to_dict("index")
+            select(tables[name], **PRIMARY | wanted).set_index(key).to_dict("index")
             if name in tables
             else {}
         )
@@ -191,8 +191,10 @@ def _ours(tables: dict[str, pd.DataFrame], protocol: Protocol) -> Iterator[tuple
     yield "xor_pairs", {"mean": whole[CONTROL]["cells"]}
     yield from rows("conditions", "scope", condition=DECISIVE).items()
     yield from rows("core_summary", "measure", task="addition_and_xor").items()
-    yield from (margins := rows("architectures", "margin")).items()
-    yield "p", {"mean": margins.get("difference", {}).get("p", np.nan)}
+    for population, suffix in {"gated": "", "all_runs": "_all_runs"}.items():
+        margins = rows("architectures", "margin", population=population)
+        margins["p"] = {"mean": margins.get("difference", {}).get("p", np.nan)}
+        yield from ((name + suffix, row) for name, row in margins.items())
 
 # %% ../../nbs/addition/10_analysis.ipynb #beside
 def beside_paper(tables: dict[str, pd.DataFrame], protocol: Protocol) -> pd.DataFrame:

@@ -1,0 +1,15 @@
+# The carrier over training, by objective, latent count and seed, with nothing planted.
+notebook: training
+parameters:
+  recipe: tiny-natural
+  changes: {keep_every: 150, evaluate_every: 150}
+  task: balls+books+coins
+  trace: true
+axes:
+  setting:
+    CODI: {objective: codi}
+    SIM-CoT: {objective: simcot}
+    Coconut: {objective: coconut}
+    CODI, 12 latents: {steps: 12}
+    CODI, 16 latents: {steps: 16}
+  seed: [0, 1, 2]

@@ -1,0 +1,55 @@
+"""The manual's code runs, its links lead somewhere, and its verdict is a real one."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from scit.cli import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def blocks(page, language):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+def run(page):
+    names = {}
+    for block in blocks(page, "python"):
+        exec(block, names)
+    return names
+
+
+def test_the_readmes_code_finds_the_planted_carrier():
+    names = run("README.md")
+    assert (names["verdict"].segment, names["verdict"].component) == ("latent", "v")
+    assert names["rows"]["target_win"].mean() > 0.95
+
+
+def test_the_readmes_verdict_is_what_scit_run_prints(capsys):
+    assert main(["run"]) == 0
+    [shown], printed = blocks("README.md", "text"), capsys.readouterr().out.splitlines()
+    assert not set(shown.splitlines()) - {"..."} - set(printed)
+
+
+def test_the_manual_gets_a_figure_and_a_latex_table():
+    run("docs/results.md")
+    assert Path("split.pdf").read_bytes().startswith(b"%PDF")
+    assert "latent tail & V & cache only & 64 & 1.000" in Path("split.tex").read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / (file or page.name)
+        assert target.exists(), file
+        headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]

@@ -79,14 +79,14 @@ class PackedLinear:
     ) -> None:
         self.weight, self.bias = weight.detach(), None if bias is None else bias.detach()
         self.activation, self.pack = activation, pack
-        self._stored, self._calls = self.weight, 0
+        self._stored, self._rows = self.weight, 0
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if not _suits(x, self.weight):
             y = ACTIVATIONS[self.activation](F.linear(x, self.weight, self.bias))
             return y if residual is None else y + residual
-        self._calls += 1
-        if self.pack and self._calls == 32:
+        self._rows += max(x.shape[:-1].numel(), 32)
+        if self.pack and self._rows >= 1024 and self._stored is self.weight:
             self._stored = torch.ops.mkldnn._reorder_linear_weight(self.weight, 256)
         kernel = torch.ops.mkldnn._linear_pointwise
         if residual is not None and self.activation is None:

@@ -109,7 +109,7 @@ def batched(model: LatentModel, pairs: list[Pair], patches: list[Patch], rows: i
         for patch in patches:
             h, cache = _patched(model, own, other, patch)
             out, _ = _run(model, torch.cat([h, tail], 1), cache, **where)
-            logp = model.lm.lm_head(out[:, tree.root + 1 :]).float().log_softmax(-1)
+            logp = model.lm.lm_head(out[:, tree.root + 1 :].contiguous()).float().log_softmax(-1)
             scores.append((logp[each, readers, tokens] * (readers >= 0)).sum(-1))
         chunks.append(torch.stack(scores))
     return torch.cat(chunks, 1).cpu()

@@ -40,24 +40,28 @@ def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def nine(model: Any, seed: int, pairs: Any) -> None:
-    """The staged run, plus those of the nine configurations that it skipped."""
-    engine = scit.Engine(model)
-    ran = set(scit.diagnose(engine, POOLED, 256, seed).rows["measure"])
-    engine.interchange(pairs, [patch for patch in NINE if str(patch) not in ran])
+def three_ways(model: Any, seed: int) -> tuple[float, float, float]:
+    """Seconds for the whole grid, the staged run, and the quick one.
+
+    The whole grid is the staged run, plus those of the nine configurations that it skipped.
+    """
+    engine, found = scit.Engine(model), []
+    staged = seconds(lambda: found.append(scit.diagnose(engine, POOLED, 256, seed)))
+    skipped = [patch for patch in NINE if str(patch) not in set(found[0].rows["measure"])]
+    rest = seconds(partial(engine.interchange, scit.make_pairs(POOLED, 256, seed, model), skipped))
+    fast = seconds(lambda: found.append(scit.diagnose(model, POOLED, 256, seed, quick=True)))
+    assert found[0].segment == found[1].segment
+    return staged + rest, staged, fast
 
 
 def quick() -> None:
-    for name in bundled_models():
-        model, times = scit.load(name), []
-        scit.diagnose(model, POOLED, 32, 9, quick=True)
-        for seed in range(3):
-            run = partial(scit.diagnose, model, POOLED, 256, seed)
-            whole = partial(nine, model, seed, scit.make_pairs(POOLED, 256, seed, model))
-            times.append([seconds(job) for job in (whole, run, partial(run, quick=True))])
-        grid, staged, fast = np.mean(times, 0)
-        print(f"{name}: nine {grid:.2f} s, staged {staged:.2f} s ({grid / staged:.1f}x), ", end="")
-        print(f"quick {fast:.2f} s ({grid / fast:.1f}x)")
+    for name in (*bundled_models(), Path(__file__).parents[1] / "data" / "codi-gpt2-arithmetic"):
+        model = scit.load(name)
+        scit.diagnose(model, POOLED, 4, 9, quick=True)
+        seeds = range(3 if name in bundled_models() else 1)
+        grid, staged, fast = np.mean([three_ways(model, seed) for seed in seeds], 0)
+        print(f"{model.name}: nine {grid:.2f} s, staged {staged:.2f} s, quick {fast:.2f} s", end="")
+        print(f" ({grid / staged:.1f}x, {grid / fast:.1f}x)", flush=True)
 
 
 def grown(count: int) -> tuple[float, float, float, float]:

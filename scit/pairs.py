@@ -465,16 +465,19 @@ def _identities(pair: Pair) -> list[tuple[str, str]]:
 MAX_PAIRS = 100_000
 
 
-def _capacity(maker: _Maker) -> int:
-    """An upper bound on the number of distinct pairs."""
+def _capacity(maker: _Maker, enough: int = MAX_PAIRS) -> int:
+    """An upper bound on the number of distinct pairs. Counting stops once there are `enough`."""
     task = maker.task
     if task.space.size > ENUMERABLE:
         return MAX_PAIRS
-    groups: dict[Any, Counter[str]] = defaultdict(Counter)
+    groups, count = defaultdict[Any, Counter[str]](Counter), 0
     for problem in filter(None, map(task.problem, filter(maker.unseen, task.space.survey()))):
         rest = [value for name, value in problem.variables.items() if name not in task.carried]
-        groups[str(rest), *maker.shapes(problem)][problem.answer] += 1
-    return sum(g.total() ** 2 - sum(count**2 for count in g.values()) for g in groups.values())
+        answers = groups[str(rest), *maker.shapes(problem)]
+        answers[problem.answer] += 1
+        if (count := count + 2 * (answers.total() - answers[problem.answer])) >= enough:
+            break
+    return count
 
 # %% ../nbs/04_pairs.ipynb #enlarge
 def _enlarge(pair: Pair, pool: Sequence[str], size: int, seed: int) -> Pair:
@@ -521,7 +524,7 @@ def make_pairs(
     makers = [_Maker(one, model) for one in resolve_tasks(task, model)]
     shares = [len(range(i, n, len(makers))) for i in range(len(makers))]
     for maker, share in zip(makers, shares, strict=True):
-        if share > (capacity := _capacity(maker)):
+        if share > (capacity := _capacity(maker, share)):
             raise _too_few(maker.task, f"at most {capacity:,}", share)
     names = sorted(set.intersection(*(_supplies(maker) for maker in makers)))
     used = {key for pair in exclude for key in _identities(pair)}

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
 
-.PHONY: run test lab export outputs bench findings simcot
+.PHONY: run test lab export outputs bench findings
 
 run: $(READY)  ## A verdict on the bundled model; pass options as ARGS="--full"
 	@$(BIN)/scit run $(ARGS)
@@ -30,18 +30,12 @@ bench: $(READY)  ## The figures of docs/performance.md; needs an idle machine
 
 # The tables of each study that are kept in outputs/findings/, for its notebook in nbs/findings/.
 calibration := calibration errors_by_n
-gpt2 := verdicts beside_paper $(addprefix battery_tables_,layer_blocks pareto greedy time_scan logit_lens)
-training-path := verdicts log trace
-carrier-map := verdicts carrier_split reach
+gpt2 := verdicts beside_paper $(addprefix battery_tables_,truncation fields layer_blocks pareto)
 convergence := runs pairs inclusion gates conditions contrasts ordered_prediction architectures \
 	core_summary carry_summary paper
-STUDIES ?= calibration gpt2 training-path carrier-map convergence
+STUDIES ?= calibration gpt2 convergence
 
 findings: $(STUDIES:%=findings-%)  ## Rerun studies, resumably: make findings STUDIES=calibration
-
-findings-gpt2: simcot
-simcot: $(READY)
-	$(BIN)/scit train simcot-gpt2-arithmetic --out outputs/models/simcot-gpt2-arithmetic
 
 findings-%: $(READY)
 	$(BIN)/scit $(if $(filter convergence,$*),convergence,grid $*) --out outputs/$*

@@ -168,11 +168,10 @@ def test_a_killed_grid_gives_the_same_tables_after_a_rerun(tmp_path):
     assert list(pd.read_csv(killed / "tables" / "mine.csv")["square"]) == [4, 9]
 
 
-# gpt2 names a model that has to be trained first.
-BUNDLED = sorted({path.stem for path in data_path("grids").glob("*.yaml")} - {"gpt2"})
+BUNDLED = sorted(path.stem for path in data_path("grids").glob("*.yaml"))
 
 
 @pytest.mark.parametrize("name", BUNDLED)
 def test_bundled_grids_pass_the_checks(name, tmp_path):
     cells = plan(read_grid(data_path("grids", f"{name}.yaml")), tmp_path)
-    assert len({cell.identity for cell in cells}) == len(cells) > 1
+    assert len({cell.identity for cell in cells}) == len(cells) >= 1

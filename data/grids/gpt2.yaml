@@ -1,8 +1,7 @@
-# CODI and SIM-CoT on real GPT-2: the whole battery, and the paper's own patches.
-# It runs in a checkout, after `scit train simcot-gpt2-arithmetic`; `make findings` does both.
+# CODI on real GPT-2: the whole battery, and the paper's own patches. It runs in a checkout.
+# For a SIM-CoT model, add a group with its folder and `checkpoint: Sim-CoT-GPT2`.
 notebook: replication
 parameters: {n: 192, battery_n: 48}
 axes:
   objective:
-    CODI: {model: data/codi-gpt2-arithmetic, checkpoint: CODI-GPT2}
-    SIM-CoT: {model: outputs/models/simcot-gpt2-arithmetic, checkpoint: Sim-CoT-GPT2}
+    CODI: {model: ../codi-gpt2-arithmetic, checkpoint: CODI-GPT2}

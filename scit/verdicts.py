@@ -160,10 +160,10 @@ def _explain_call(v: Verdict) -> list[str]:
         "answer, and transplanting the other segment does not.",
         part
         and f"Its {part} are enough, and the {'values' if part == 'keys' else 'keys'} are not.",
+        _NECESSITY[v.necessity],
         v.layers and f"The smallest sufficient block of layers is {span_label(v.layers)}.",
         sites and f"The shortest sufficient list of heads is {sites}.",
         v.field and f"The smallest sufficient field of the prompt is '{v.field}'.",
-        _NECESSITY[v.necessity],
         v.context_bound
         and "No simpler control matches the oracle, so the carrier is context-bound.",
         v.copying

@@ -61,6 +61,14 @@ def test_a_no_call_is_a_result():
     assert verdict("out")["status"] == "no_call" and verdict("out")["segment"] is None
 
 
+def test_the_committed_gpt2_adapter_opens_and_has_its_published_carrier():
+    model = Path(__file__).parents[1] / "data" / "codi-gpt2-arithmetic"
+    assert (
+        main(["run", "--model", str(model), "--n", "12", "--teacher-forced", "--out", "out"]) == 0
+    )
+    assert verdict("out")["status"] == "carrier_shift"
+
+
 def test_a_task_of_ones_own_is_found_in_the_working_directory():
     Path("my_balls.py").write_text(
         "from dataclasses import replace\nfrom scit.templates import balls\n"

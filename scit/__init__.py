@@ -9,7 +9,7 @@ _HOMES = {
     "InputError": "basics",
     "Task": "templates",
     "get_task": "tasks",
-    "Pair": "pairs",
+    "Pair": "sources",
     "make_pairs": "pairs",
     "LatentModel": "models",
     "load": "checkpoints",

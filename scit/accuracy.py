@@ -14,8 +14,10 @@ import pandas as pd
 from .basics import InputError
 from .engine import Engine, as_engine, read_answer
 from .models import LatentModel
-from .pairs import MAX_PAIRS, Tasks, canonical, resolve_tasks
+from .pairs import MAX_PAIRS
 from .patching import Patch
+from .sources import canonical
+from .support import Tasks, resolve_tasks
 from .templates import Problem
 
 # %% ../nbs/27_accuracy.ipynb #problems

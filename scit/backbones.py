@@ -47,17 +47,17 @@ _ACTIVATION_NAMES = {
 
 
 def _dense(
-    module: Any, frozen: bool, pack: bool, activation: str | None = None
+    module: Any, frozen: bool, pack: bool, activation: str | None = None, gated: bool = False
 ) -> Callable[..., Tensor]:
     """`module`, then the activation, as a function of its input and an optional residual."""
     plain = type(module) in (nn.Linear, Conv1D)
     weight = module.weight.T if type(module) is Conv1D else module.weight
     if plain and frozen:
-        return PackedLinear(weight, module.bias, activation, pack)
+        return PackedLinear(weight, module.bias, activation, pack, gated)
 
     def run(x: Tensor, residual: Tensor | None = None) -> Tensor:
         y = ACTIVATIONS[activation](linear(x, weight, module.bias) if plain else module(x))
-        return y if residual is None else residual + y
+        return y if residual is None else y * residual if gated else y + residual
 
     return run
 
@@ -91,7 +91,8 @@ class _LlamaLayer:
         self.norms = [getattr(attention, f"{name}_norm", nn.Identity()) for name in "qkv"]
         self.out = _dense(attention.o_proj, frozen, pack)
         self.gate = _dense(mlp.gate_proj, frozen, pack, activation)
-        self.up, self.down = _dense(mlp.up_proj, frozen, pack), _dense(mlp.down_proj, frozen, pack)
+        self.up = _dense(mlp.up_proj, frozen, pack, gated=True)
+        self.down = _dense(mlp.down_proj, frozen, pack)
 
     def project(self, x: Tensor) -> tuple[Tensor, ...]:
         x, heads = self.block.input_layernorm(x), (-1, self.block.self_attn.head_dim)
@@ -101,7 +102,7 @@ class _LlamaLayer:
     def mix(self, x: Tensor, attended: Tensor) -> Tensor:
         x = self.out(attended, x)
         normed = self.block.post_attention_layernorm(x)
-        return self.down(self.activation(self.gate(normed)) * self.up(normed), x)
+        return self.down(self.up(normed, self.activation(self.gate(normed))), x)
 
 # %% ../nbs/10_backbones.ipynb #turn
 def _turn(x: Tensor, cosine: Tensor, sine: Tensor) -> Tensor:

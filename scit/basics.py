@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from . import __version__
 

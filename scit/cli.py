@@ -179,8 +179,8 @@ def run(out: Path | None, overwrite: bool, **options: Any) -> None:
     """
     import scit
     from scit.pair_files import read_pairs, read_questions
-    from scit.pairs import resolve_tasks
     from scit.results import check_out
+    from scit.support import resolve_tasks
 
     _alone("pairs", "task", "n", "problems")
     _alone("problems", "task", "n")
@@ -200,7 +200,8 @@ def run(out: Path | None, overwrite: bool, **options: Any) -> None:
     from scit.protocol import describe_run
 
     subject = _edited_pairs(subject, asked["seed"], model) if problems else subject
-    check_out(out, describe_run(model, subject, asked.get("n", 0), asked["seed"]), overwrite)
+    about = describe_run(model, subject, asked.get("n", 0), asked["seed"], asked["quick"])
+    check_out(out, about, overwrite)
     verdict = scit.diagnose(scit.Engine(model, size), subject, **asked, thresholds=limits)
     click.echo(f"{verdict!r}\n")
     click.echo(f"Report: {scit.save_result(verdict, out, overwrite)}")
@@ -231,7 +232,7 @@ def accuracy(
       scit accuracy --model zen-E/CODI-gpt2 --questions gsm8k-test.jsonl
     """
     from scit.pair_files import read_questions
-    from scit.pairs import resolve_tasks
+    from scit.support import resolve_tasks
 
     _alone("questions", "task", "seed")
     resolve_tasks(task)

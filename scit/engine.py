@@ -19,10 +19,11 @@ from numpy.typing import NDArray
 
 from .backbones import Backbone
 from .models import LatentModel, parse_answer
-from .pairs import Pair, Source, canonical
+from .pairs import Pair, Source
 from .patching import Patch
 from .rollout import Branches, State
 from .scoring import NEAR_TIE, AnswerTree, Sampling, generate, score, winners
+from .sources import canonical
 from .splicing import patched_state, resume
 from .store import stack
 from .sweeps import Case, Sweeper, check_sweep, source_of
@@ -38,6 +39,12 @@ def _candidates(pair: Pair, source: str) -> tuple[list[str], int]:
     return [*answers, own][: max(place + 1, len(answers))], place
 
 # %% ../nbs/25_engine.ipynb #frame
+_PATCH_COLUMNS: dict[str, Any] = {
+    **{field.name: object for field in fields(Patch) if field.name not in ("step", "direction")},
+    **{"hidden": bool, "resume": bool, "back": int, "window": "Int64", "label": str, "target": str},
+}
+
+
 class _Frame:
     """Collects what is known about each (patch, pair) besides its scores."""
 
@@ -51,23 +58,18 @@ class _Frame:
     def table(self, count: int) -> pd.DataFrame:
         """Rows for the first `count` patches."""
         patches, (stops, source_stops, differ) = self.patches[:count], self.facts[:, :count]
-        names = [field.name for field in fields(Patch) if field.name not in ("step", "direction")]
-        about = pd.DataFrame(
-            {name: pd.Series([getattr(p, name) for p in patches], dtype=object) for name in names}
-        )
-        about = about.astype({"hidden": bool, "resume": bool, "back": int, "window": "Int64"})
-        about = about.assign(label=list(map(str, patches)), target=[p.target for p in patches])
         patch, pair = np.indices(stops.shape).reshape(2, -1)
-        known = range(stops.max() + 1)
-        steps = np.array([[p.step_for(stop) for stop in known] for p in patches])[
-            patch, stops.ravel()
-        ]
-        head = pd.DataFrame({"patch": patch, "pair": pair, "step": steps})
-        table = pd.concat([head, about.take(patch).reset_index(drop=True)], axis=1)
+        by_stop = np.array([[p.step_for(stop) for stop in range(stops.max() + 1)] for p in patches])
+        steps = by_stop[patch, stops.ravel()]
         sourced = np.array([[bool(p.segment or p.hidden)] for p in patches])
-        source_stops, differ = np.where(sourced, source_stops, stops), differ * sourced
-        facts = {"stop": stops.ravel(), "source_stop": source_stops.ravel(), "entries": steps - 1}
-        return table.assign(**facts, lengths_differ=differ.ravel() > 0)
+        columns = {"patch": patch, "pair": pair, "step": steps}
+        for name, dtype in _PATCH_COLUMNS.items():
+            values = [str(p) if name == "label" else getattr(p, name) for p in patches]
+            columns[name] = pd.Series(pd.Series(values, dtype=dtype).array.take(patch), dtype=dtype)
+        columns["stop"] = stops.ravel()
+        columns["source_stop"] = np.where(sourced, source_stops, stops).ravel()
+        columns |= {"entries": steps - 1, "lengths_differ": (differ * sourced).ravel() > 0}
+        return pd.DataFrame(columns)
 
 # %% ../nbs/25_engine.ipynb #outcomes
 def _outcomes(
@@ -143,7 +145,7 @@ class _Scorer(Sweeper):
             self._clean.update(zip(keys, clean, strict=True))
         return _outcomes(frame.table(count), labels, logp[:count], own[:count], np.array(clean))
 
-
+# %% ../nbs/25_engine.ipynb #homes
 def _homes(
     pairs: Sequence[Pair], answers: Sequence[Sequence[str]], labels: list[str]
 ) -> NDArray[Any]:
@@ -174,6 +176,29 @@ def read_answer(model: LatentModel, text: str, expected: str) -> str | None:
     found = parse_answer(text, model.format.parse, numeric)
     return None if found is None else canonical(found)
 
+# %% ../nbs/25_engine.ipynb #replies
+def _read_replies(
+    model: LatentModel, table: pd.DataFrame, pairs: Sequence[Pair], patches: Sequence[Patch]
+) -> pd.DataFrame:
+    found = []
+    for patch, index, text in zip(table["patch"], table["pair"], table["text"], strict=True):
+        pair = pairs[index]
+        answer = read_answer(model, text, pair.candidates["recipient"])
+        own = canonical(pair.get(source_of(patches[patch])).answer)
+        labels = {None: "unparseable", own: "own"}
+        labels |= {canonical(a): label for label, a in pair.candidates.items()}
+        found.append((answer, labels.get(answer, "other"), answer == own))
+    table[["answer", "decoded", "own_win"]] = pd.DataFrame(found)
+    wins = {f"{label}_win": table["decoded"] == label for label in ("counterfactual", "recipient")}
+    return table.assign(target_win=table["decoded"] == table["target"], **wins)
+
+# %% ../nbs/25_engine.ipynb #uniforms
+def _uniforms(pair: Case, sampling: Sampling, tokens: int) -> torch.Tensor:
+    """One number from 0 to 1 for each sample and token."""
+    texts = (zlib.crc32(pair.get(name).text.encode()) for name in ("recipient", "oracle"))
+    generator = np.random.default_rng([sampling.seed, *texts])
+    return torch.from_numpy(generator.random((sampling.samples, tokens))).float()
+
 # %% ../nbs/25_engine.ipynb #decoder
 class _Decoder(_Scorer):
     @torch.no_grad()
@@ -187,21 +212,8 @@ class _Decoder(_Scorer):
         for one in self.sweep(pairs, patches, samples * max(8, text.max_tokens // 4)):
             uniforms = None
             if sampling:
-                seeds = [
-                    [
-                        zlib.crc32(pairs[i].get(name).text.encode())
-                        for name in ("recipient", "oracle")
-                    ]
-                    for i in one.pairs
-                ]
-                draws = [
-                    np.random.default_rng([sampling.seed, *seed]).random((samples, text.max_tokens))
-                    for seed in seeds
-                ]
-                uniforms = torch.tensor(
-                    np.stack(draws, 1), dtype=torch.float32, device=model.device
-                )
-                uniforms = uniforms.repeat(len(one.plans), 1, 1)
+                draws = [_uniforms(pairs[i], sampling, text.max_tokens) for i in one.pairs]
+                uniforms = torch.stack(draws, 1).to(model.device).repeat(len(one.plans), 1, 1)
             plans = [plan for plan in one.plans for _ in range(samples)]
             ids = generate(resume(model, one.splice, plans, one.go_on), sampling, uniforms)
             lines = [[i for i in line if i != text.end] for line in ids.flatten(0, 1).tolist()]
@@ -224,20 +236,7 @@ class _Decoder(_Scorer):
         self, pairs: Sequence[Pair], patches: Sequence[Patch], sampling: Sampling | None = None
     ) -> pd.DataFrame:
         """One row per patch, pair and sample; greedy unless `sampling` is given."""
-        table, found = self._write(pairs, patches, sampling), []
-        for patch, index, text in zip(table["patch"], table["pair"], table["text"], strict=True):
-            pair = pairs[index]
-            answer = read_answer(self.model, text, pair.candidates["recipient"])
-            own = canonical(pair.get(source_of(patches[patch])).answer)
-            labels = {None: "unparseable", own: "own"} | {
-                canonical(a): k for k, a in pair.candidates.items()
-            }
-            found.append((answer, labels.get(answer, "other"), answer == own))
-        table[["answer", "decoded", "own_win"]] = pd.DataFrame(found)
-        wins = {
-            f"{label}_win": table["decoded"] == label for label in ("counterfactual", "recipient")
-        }
-        return table.assign(target_win=table["decoded"] == table["target"], **wins)
+        return _read_replies(self.model, self._write(pairs, patches, sampling), pairs, patches)
 
 # %% ../nbs/25_engine.ipynb #engine
 class Engine(_Decoder):
@@ -255,7 +254,12 @@ class Engine(_Decoder):
         for one in self.sweep(pairs, [patch], 4 * self.answer_tokens(pairs, [patch])):
             state, after = one.splice.recipient, patched_state(one.splice, one.plans[0].edits)
             clean, patched = [*state.keys, *state.values], [*after.keys, *after.values]
-            point = [a.lerp(b, along).requires_grad_() for a, b in zip(clean, patched, strict=True)]
+            changes = {i: b - clean[i] for i, b in enumerate(patched) if b is not clean[i]}
+            if not changes:
+                continue
+            point = list(clean)
+            for place, change in changes.items():
+                point[place] = clean[place].add(change, alpha=along).requires_grad_()
             state = replace(state, keys=point[: model.layers], values=point[model.layers :])
             splice = replace(one.splice, backbone=backbone, recipient=state)
             answers = [
@@ -266,14 +270,13 @@ class Engine(_Decoder):
                     model, splice, [one.plans[0]._replace(edits=(None,) * model.layers)], one.go_on
                 )
                 scores = score(branches, AnswerTree(model, answers))[0]
-                slopes = torch.autograd.grad((scores[:, 0] - scores[:, 1]).sum(), point)
-            for place, (slope, at, a, b) in enumerate(
-                zip(slopes, point, clean, patched, strict=True)
-            ):
-                effect, size = slope * (b - a), (slope * at.detach() * (a != b)).abs()
-                found[:, one.pairs, place % model.layers] += (
-                    torch.stack([effect, size]).float().sum((3, 4)).cpu().numpy()
+                slopes = torch.autograd.grad(
+                    (scores[:, 0] - scores[:, 1]).sum(), [point[i] for i in changes]
                 )
+            for (place, change), slope in zip(changes.items(), slopes, strict=True):
+                size = (slope * point[place].detach()).abs_().masked_fill_(change == 0, 0)
+                sums = [part.sum((2, 3), dtype=torch.float32) for part in (slope * change, size)]
+                found[:, one.pairs, place % model.layers] += torch.stack(sums).cpu().numpy()
         return found
 
     def attention(

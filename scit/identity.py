@@ -123,7 +123,7 @@ def _model(finder: _Finder, text: str) -> Input:
 
 # %% ../nbs/72a_identity.ipynb #task
 def _task(finder: _Finder, text: str) -> Input:
-    from scit.pairs import resolve_tasks
+    from scit.support import resolve_tasks
 
     imported = set(sys.modules)
     sys.path.append(str(Path.cwd()))

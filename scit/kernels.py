@@ -68,7 +68,7 @@ _FUSED = {
 
 # %% ../nbs/09_kernels.ipynb #packed
 class PackedLinear:
-    """A frozen linear layer that ends in an activation or in adding a residual."""
+    """A frozen linear layer and its activation. A `residual` is added, or multiplied if `gated`."""
 
     def __init__(
         self,
@@ -76,21 +76,22 @@ class PackedLinear:
         bias: Tensor | None = None,
         activation: str | None = None,
         pack: bool = True,
+        gated: bool = False,
     ) -> None:
         self.weight, self.bias = weight.detach(), None if bias is None else bias.detach()
-        self.activation, self.pack = activation, pack
+        self.activation, self.pack, self.join = activation, pack, "mul" if gated else "add"
         self._stored, self._rows = self.weight, 0
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if not _suits(x, self.weight):
             y = ACTIVATIONS[self.activation](F.linear(x, self.weight, self.bias))
-            return y if residual is None else y + residual
+            return y if residual is None else getattr(y, self.join)(residual)
         self._rows += max(x.shape[:-1].numel(), 32)
         if self.pack and self._rows >= 1024 and self._stored is self.weight:
             self._stored = torch.ops.mkldnn._reorder_linear_weight(self.weight, 256)
         kernel = torch.ops.mkldnn._linear_pointwise
         if residual is not None and self.activation is None:
-            return kernel.binary(x, residual, self._stored, self.bias, "add")
+            return kernel.binary(x, residual, self._stored, self.bias, self.join)
         name, variant = _FUSED[self.activation]
         y = kernel(x, self._stored, self.bias, name, [], variant)
-        return y if residual is None else y.add_(residual)
+        return y if residual is None else getattr(y, self.join)(residual)

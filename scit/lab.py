@@ -117,7 +117,7 @@ def trace_checkpoints(checkpoints: dict[int, Path], pairs: Sequence[Pair]) -> pd
     """Closed-set accuracy and each segment's transfer, for checkpoints by their update."""
     patches = {name: vary(segment=segment) for name, segment in SEGMENTS.items()}
     patches |= {"latent tail + h": Patch(hidden=True), "h only": HIDDEN}
-    patches = {"accuracy": CLEAN, **patches}
+    patches = {"accuracy": CLEAN, "accuracy, no latents": Patch(1, None, resume=False), **patches}
     tables = [
         measure(
             load(path), pairs, [({"update": update, "curve": k}, p) for k, p in patches.items()]

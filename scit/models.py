@@ -154,6 +154,17 @@ class _Text:
         ]
         return range(places[0], places[-1] + 1) if places else range(0)
 
+# %% ../nbs/11_models.ipynb #shape
+def _shape(config: Any) -> dict[str, int]:
+    width, queries = config.hidden_size, config.num_attention_heads
+    return {
+        "layers": config.num_hidden_layers,
+        "heads": queries if config.model_type == "gpt2" else config.num_key_value_heads,
+        "width": width,
+        "head_width": getattr(config, "head_dim", None) or width // queries,
+        "context": config.max_position_embeddings,
+    }
+
 # %% ../nbs/11_models.ipynb #model
 MAX_STEPS = 256
 
@@ -186,17 +197,7 @@ class LatentModel(_Text):
             raise InputError(
                 "A stopping rule needs a model with latent steps and no `blind` rules."
             )
-        config = self.lm.config
-        shape = {
-            "layers": config.num_hidden_layers,
-            "heads": config.num_attention_heads,
-            "width": config.hidden_size,
-            "context": config.max_position_embeddings,
-        }
-        shape["head_width"] = getattr(config, "head_dim", None) or shape["width"] // shape["heads"]
-        if config.model_type != "gpt2":
-            shape["heads"] = config.num_key_value_heads
-        vars(self).update(shape)
+        vars(self).update(_shape(self.lm.config))
 
     layers: int = field(init=False)
     heads: int = field(init=False)  # K/V heads

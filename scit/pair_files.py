@@ -20,7 +20,8 @@ from pathlib import Path
 from typing import Any
 
 from .basics import InputError, atomic
-from .pairs import MAX_PAIRS, Pair, Source, canonical
+from .pairs import MAX_PAIRS, Pair, Source
+from .sources import canonical
 from .templates import Problem
 
 # %% ../nbs/05_pair_files.ipynb #answer

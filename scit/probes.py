@@ -19,8 +19,9 @@ from numpy.typing import NDArray
 from .basics import InputError
 from .engine import as_engine
 from .localization import named_groups
-from .pairs import Pair, Source, canonical
+from .pairs import Pair, Source
 from .patching import Patch
+from .sources import canonical
 from .summaries import NOT_CAUSAL, Model, mean_of, measure, set_apart, vary
 
 # %% ../nbs/46_probes.ipynb #mean-values

@@ -7,10 +7,11 @@ __all__ = ['FIRST_LOOK', 'GRID', 'RESULT_VERSION', 'carrier_patch', 'describe_ru
 
 # %% ../nbs/49_protocol.ipynb #imports
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -21,8 +22,9 @@ from .engine import Engine, as_engine
 from .evidence import CLEAN, HIDDEN, Evidence, Measure
 from .models import LatentModel
 from .narrowing import narrow
-from .pairs import Pair, Tasks, complete, make_pairs, outside_support, resolve_tasks
+from .pairs import Pair, complete, draw_pairs, make_pairs, outside_support
 from .patching import Patch
+from .support import Tasks, resolve_tasks
 from .sweeps import check_sweep
 from .verdicts import Thresholds, Verdict
 
@@ -45,12 +47,30 @@ def _measured(
     names = {"text": "decoded_text", "target_win": "decoded_win"}
     return table[["measure", "pair", "decoded", *names]].rename(columns=names)
 
+# %% ../nbs/49_protocol.ipynb #supply
+FIRST_LOOK = 32
+
+
+class _Supply(NamedTuple):
+    first: list[Pair]
+    more: Iterator[Pair]
+    n: int
+    task: Tasks | None
+
+
+def _supply(model: LatentModel, task: Any, n: int, seed: int, quick: bool) -> _Supply:
+    if isinstance(task, Sequence) and task and all(isinstance(pair, Pair) for pair in task):
+        return _Supply(complete(task, seed, model), iter(()), len(task), None)
+    drawn = draw_pairs(task, n, seed, model)
+    return _Supply(list(islice(drawn, FIRST_LOOK if quick else None)), drawn, int(n), task)
+
 # %% ../nbs/49_protocol.ipynb #record
 class _Record:
     """All that has been measured on one set of pairs."""
 
-    def __init__(self, engine: Engine, pairs: Sequence[Pair]) -> None:
-        self.engine, self.pairs, self.not_run = engine, pairs, dict[str, str]()
+    def __init__(self, engine: Engine, pairs: _Supply) -> None:
+        self.engine, self.not_run = engine, dict[str, str]()
+        self.pairs, self.more, self.count = list(pairs.first), pairs.more, pairs.n
         self.reached = dict[Measure, int]()
         self.tables: dict[bool, list[pd.DataFrame]] = {False: [], True: []}  # scored, decoded
 
@@ -63,6 +83,7 @@ class _Record:
 
     def extend(self, measures: Iterable[Measure], end: int, first: int = 0) -> None:
         """Run these measures up to pair `end`. Whatever is decoded is also scored."""
+        self.pairs += islice(self.more, max(end - len(self.pairs), 0))
         both = [
             one for patch, decoded in measures for one in (Measure(patch), Measure(patch, decoded))
         ]
@@ -76,26 +97,28 @@ class _Record:
             table = _measured(self.engine, self.pairs[start:end], patches, decoded)
             self.tables[decoded].append(table.assign(pair=table["pair"] + start))
 
+    def joined(self, columns: list[str] | slice) -> pd.DataFrame:
+        """These columns of the scores, beside what was decoded."""
+        for tables in filter(None, self.tables.values()):
+            tables[:] = [pd.concat(tables, ignore_index=True)]
+        rows = self.tables[False][0].loc[:, columns]
+        if not self.tables[True]:
+            return rows.assign(decoded=None, decoded_text=None, decoded_win=None)
+        return rows.merge(self.tables[True][0], how="left", on=["measure", "pair"])
+
     def rows(self) -> pd.DataFrame:
-        rows = pd.concat(self.tables[False], ignore_index=True)
-        if self.tables[True]:
-            rows = rows.merge(pd.concat(self.tables[True]), how="left", on=["measure", "pair"])
-        else:
-            rows = rows.assign(decoded=None, decoded_text=None, decoded_win=None)
+        rows = self.joined(slice(None))
         rows = rows.assign(patch=rows["measure"].factorize()[0]).astype({"decoded_win": "boolean"})
         return rows.sort_values(["patch", "pair"], ignore_index=True)
 
 # %% ../nbs/49_protocol.ipynb #settle
-FIRST_LOOK = 32
-
-
 def _settle(
     record: _Record, limits: Thresholds, quick: bool, proposals: dict[str, Patch], first: int = 0
 ) -> Verdict:
-    count = len(record.pairs)
+    count = record.count
     while True:
-        rows = record.rows()
-        evidence = Evidence.from_rows(rows, sequential=quick)
+        wins = record.joined(["measure", "pair", "target_win", "own_win"])
+        evidence = Evidence.from_rows(wins, sequential=quick)
         verdict = judge(evidence, limits, proposals=proposals, unavailable=record.not_run)
         doubts = [
             c for c in verdict.checks if _in_doubt(c.borderline, c.relation, c.outcome) and quick
@@ -105,7 +128,7 @@ def _settle(
         elif verdict.wanted:
             record.extend(verdict.wanted, min(FIRST_LOOK, count) if quick else count, first)
         else:
-            return replace(verdict, rows=rows)
+            return replace(verdict, rows=record.rows())
 
 
 def _in_doubt(borderline: bool, relation: str, outcome: str) -> bool:
@@ -172,13 +195,8 @@ def _deepen(
 RESULT_VERSION = 1
 
 
-def _pairs(model: LatentModel, task: Any, n: int, seed: int) -> tuple[list[Pair], Tasks | None]:
-    if isinstance(task, Sequence) and task and all(isinstance(pair, Pair) for pair in task):
-        return complete(task, seed, model), None
-    return make_pairs(task, n, seed, model), task
-
-
-def _about(model: LatentModel, pairs: Sequence[Pair], task: Tasks | None) -> dict[str, Any]:
+def _about(model: LatentModel, supply: _Supply) -> dict[str, Any]:
+    pairs, _, n, task = supply
     texts = [
         (dict(pair.candidates), [pair.get(name).text for name in pair.names]) for pair in pairs
     ]
@@ -188,16 +206,20 @@ def _about(model: LatentModel, pairs: Sequence[Pair], task: Tasks | None) -> dic
         "task": "+".join(one.spec for one in resolve_tasks(task, model)) if task else "own pairs",
         "outside_support": outside_support(task, model) if task else None,
         "pairs_hash": hashlib.sha256(repr(texts).encode()).hexdigest(),
-        "n": len(pairs),
+        "n": n,
         "versions": versions(),
     }
 
 
 def describe_run(
-    model: LatentModel, task: Tasks | Sequence[Pair], n: int = 128, seed: int = 0
+    model: LatentModel,
+    task: Tasks | Sequence[Pair],
+    n: int = 128,
+    seed: int = 0,
+    quick: bool = False,
 ) -> dict[str, Any]:
     """What `diagnose` would record of its inputs, without running the model."""
-    return _about(model, *_pairs(model, task, n, seed))
+    return _about(model, _supply(model, task, n, seed, quick))
 
 # %% ../nbs/49_protocol.ipynb #diagnose
 def diagnose(
@@ -215,19 +237,17 @@ def diagnose(
     if full and quick:
         raise InputError("full runs everything on every pair, and quick stops early; choose one.")
     engine, limits = as_engine(model), thresholds or Thresholds()
-    pairs, given = _pairs(engine.model, task, n, seed)
+    pairs, _, count, given = supply = _supply(engine.model, task, n, seed, quick)
     engine.answer_tokens(pairs, [Patch()])
-    record = _Record(engine, pairs)
+    record = _Record(engine, supply)
     gate = [Measure(patch, not limits.teacher_forced) for patch in (CLEAN, None)]
-    record.extend(
-        [*gate, *map(Measure, GRID * full)], min(FIRST_LOOK, len(pairs)) if quick else len(pairs)
-    )
+    record.extend([*gate, *map(Measure, GRID * full)], min(FIRST_LOOK, count) if quick else count)
     verdict, proposals = _settle(record, limits, quick, {}), dict[str, Patch]()
     if full and (verdict.competence or 0) >= limits.competence:
         verdict, proposals = _deepen(record, verdict, limits, given, seed, battery)
     elif full:
         record.not_run["battery"] = "No patch is interpreted below the competence gate."
-    about = _about(engine.model, pairs, given) | {"seed": seed, "full": full, "quick": quick}
+    about = _about(engine.model, supply) | {"seed": seed, "full": full, "quick": quick}
     about |= {"thresholds": asdict(limits), "n_used": max(record.reached.values())}
     about |= {"proposals": {k: asdict(p) for k, p in proposals.items()}, "not_run": record.not_run}
     example = {name: getattr(pairs[0], name) for name in ("recipient", "source", "candidates")}

@@ -216,6 +216,11 @@ class _Layers:
             x = self.backbone.mix(layer, _pick(x, [parent for _, parent in forks]), attended)
         return _pick(self.backbone.leave(x), rows)
 
+# %% ../nbs/13_rollout.ipynb #root
+def _below_a_root(visible: Tensor, depth: Tensor) -> tuple[Tensor, Tensor]:
+    """A tree of tokens, with one more in front that all of them see."""
+    return F.pad(F.pad(visible, (0, 0, 1, 0)), (1, 0), value=True), F.pad(depth + 1, (1, 0))
+
 # %% ../nbs/13_rollout.ipynb #branches
 class Branches(_Layers):
     """Continuations of a paused state. Results are [branch, batch, ...]."""
@@ -266,9 +271,7 @@ class Branches(_Layers):
                 [self.waiting[:, :, None].to(x.dtype), x.expand(len(self.waiting), -1, -1, -1)], 2
             )
             self.waiting, roles, read = None, ["last_latent", *roles], read + 1
-            if tree:
-                visible = F.pad(F.pad(tree[0], (0, 0, 1, 0)), (1, 0), value=True)
-                tree = visible, F.pad(tree[1] + 1, (1, 0))
+            tree = _below_a_root(*tree) if tree else None
         return self._feed(x, roles, read, tree, keep)
 
     def _feed(

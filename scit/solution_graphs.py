@@ -20,7 +20,9 @@ import pandas as pd
 
 from .basics import InputError, progress
 from .pair_files import read_questions
-from .pairs import Pair, Reader, Source, canonical
+from .pairs import Pair, Source
+from .sources import canonical
+from .support import Reader
 from .templates import Problem, Span
 
 # %% ../nbs/06_solution_graphs.ipynb #reasons

@@ -107,6 +107,18 @@ def _even(count: int, most: int) -> list[slice]:
     parts = -(-count // max(most, 1))
     return [slice(part * count // parts, (part + 1) * count // parts) for part in range(parts)]
 
+# %% ../nbs/24_sweeps.ipynb #sizes
+def _fitting(model: LatentModel, length: int, scale: int) -> int:
+    """How many pairs make a batch, for prompts of up to `length` tokens."""
+    slot = 2 * model.layers * model.heads * model.head_width * model.lm.dtype.itemsize
+    return min(max(2**28 * min(scale, 8) // (slot * (length + model.steps)), 1), 512)
+
+
+def _spans(
+    model: LatentModel, sides: Sequence[tuple[Source, Source]], field: str | None
+) -> list[tuple[range, range]]:
+    return [prompt_spans(model, recipient, source, field) for recipient, source in sides]
+
 # %% ../nbs/24_sweeps.ipynb #sweeper
 class Sweeper:
     """Schedules patched rollouts on one model, and keeps its clean states between calls."""
@@ -128,9 +140,7 @@ class Sweeper:
         model, prompts = self.model, [pair.get("recipient").text for pair in pairs]
         lengths = np.array([len(model.prompt_ids(prompt)) for prompt in prompts])
         order = sorted(range(len(pairs)), key=lambda index: (lengths[index], prompts[index]))
-        slot = 2 * model.layers * model.heads * model.head_width * model.lm.dtype.itemsize
-        fit = 2**28 * min(self.scale, 8) // (slot * int(lengths.max() + model.steps))
-        size = self.batch_size or min(max(fit, 1), 512)
+        size = self.batch_size or _fitting(model, int(lengths.max()), self.scale)
         wants_mean = any(patch.write == "mean" for patch in patches)
         mean = mean_rollout(self.store, prompts, size) if wants_mean else None
         with progress(None, "patching", total=len(pairs) * len(patches), unit="rollout") as bar:
@@ -174,9 +184,3 @@ class Sweeper:
                         yield Pass(
                             rows, owners, list(plans)[chunk], splice, group.source, group.go_on
                         )
-
-
-def _spans(
-    model: LatentModel, sides: Sequence[tuple[Source, Source]], field: str | None
-) -> list[tuple[range, range]]:
-    return [prompt_spans(model, recipient, source, field) for recipient, source in sides]

@@ -42,9 +42,16 @@ class Template:
         literals = [part.replace("{", "{{").replace("}", "}}") for part in self.parts[::2]]
         kept = [mark if mark[0] == "{" else "" for mark in marks] + [""]
         self.fill = "".join(a + b for a, b in zip(literals, kept, strict=True)).format_map
+        self._known: dict[tuple[int, ...], dict[str, Span]] = {}
 
     def spans(self, values: Values) -> dict[str, Span]:
         """Where each slot and clause lies in the filled text."""
+        widths = tuple([len(str(values[slot])) for slot in self.slots])  # all that matters
+        if widths not in self._known:
+            self._known[widths] = self._measure(values)
+        return self._known[widths].copy()
+
+    def _measure(self, values: Values) -> dict[str, Span]:
         spans: dict[str, Span] = {}
         end, slot_fields = 0, iter(self.slot_fields)
         for literal, mark in zip(self.parts[::2], self.parts[1::2], strict=False):

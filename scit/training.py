@@ -12,167 +12,27 @@ import json
 import math
 import random
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from .accuracy import answers, held_out_problems
+from .accuracy import answers
 from .basics import InputError, atomic, progress, versions
-from .checkpoints import choose_device, load
-from .kernels import linear
-from .layout import pretrained, read_about, save
+from .checkpoints import choose_device
+from .layout import read_about, save
 from .locations import fingerprint
-from .models import Blind, LatentModel, Settled, codi_projection, published_format
-from .objectives import losses, target_ids
-from .pair_files import read_questions
-from .patching import Patch, check_patch
-from .recipes import Recipe, Shape, read_recipe
+from .models import LatentModel, Settled
+from .objectives import losses
+from .patching import Patch
+from .preparation import adapt, check_recipe, starting_model, training_data
+from .recipes import Recipe, read_recipe
 from .rollout import rollout
-from .scratch import scratch_model
-from .tasks import get_task
-from .templates import Problem, Task, stable_rank
-
-# %% ../nbs/52_training.ipynb #data
-class _Data(NamedTuple):
-    draw: Callable[[random.Random, int], list[Problem]]
-    held_out: list[Problem]
-    tasks: list[Task]
-    sample: list[Problem]  # enough to check a recipe on; all of a file
-
-
-def _data(recipe: Recipe) -> _Data:
-    if recipe.data:
-        problems = read_questions(Path(recipe.data))
-        seen, unseen = (
-            [p for p in problems if (stable_rank([p.prompt]) < 0.1) == out] for out in (False, True)
-        )
-        if not (seen and unseen):
-            raise InputError(f"{recipe.data} has too few questions to hold a tenth out; add more.")
-        return _Data(
-            lambda rng, n: rng.choices(seen, k=n), unseen[: recipe.evaluate_on], [], problems
-        )
-    named = (
-        [recipe.tasks]
-        if isinstance(recipe.tasks, str)
-        else recipe.tasks or ["balls", "books", "coins"]
-    )
-    tasks, weights = (
-        list(map(get_task, named)),
-        list(named.values()) if isinstance(named, dict) else None,
-    )
-
-    def draw(rng: random.Random, n: int) -> list[Problem]:
-        return [task.sample(rng, "train") for task in rng.choices(tasks, weights, k=n)]
-
-    return _Data(
-        draw, held_out_problems(tasks, recipe.evaluate_on), tasks, draw(random.Random(0), 512)
-    )
-
-# %% ../nbs/52_training.ipynb #backbone
-def _from_backbone(name: str, style: str, steps: int) -> LatentModel:
-    lm, tokenizer = pretrained(name, added=3)
-    like = tokenizer.encode("<<", add_special_tokens=False)[0]
-    with torch.no_grad():
-        for table in (lm.get_input_embeddings().weight, lm.get_output_embeddings().weight):
-            table[-3:] = table[like] + 0.1 * table[like].std() * torch.randn_like(table[-3:])
-    bos = tokenizer.bos_token_id if tokenizer.encode("a")[0] == tokenizer.bos_token_id else None
-    text = published_format(style, lm.config.vocab_size - 3, tokenizer.eos_token_id, bos)
-    projection = codi_projection(lm.config.hidden_size) if style == "codi" else torch.nn.Identity()
-    return LatentModel(lm, tokenizer.backend_tokenizer, text, steps, projection)
-
-# %% ../nbs/52_training.ipynb #start
-def _start(recipe: Recipe, data: _Data) -> LatentModel:
-    style, steps = "coconut" if recipe.objective == "coconut" else "codi", recipe.steps or 6
-    if recipe.init:
-        options: dict[str, Any] = {str(key): value for key, value in recipe.init_options.items()}
-        model = load(recipe.init, **options, device="cpu", dtype="float32")
-        model = replace(model, steps=recipe.steps or model.steps, stop=None)
-    elif recipe.backbone:
-        model = _from_backbone(recipe.backbone, style, steps)
-    else:
-        texts = [text for task in data.tasks for text in task.with_options(prefix=True).texts()]
-        texts += [text for p in data.sample for text in (p.prompt, *p.steps, p.answer)]
-        largest = max([99, *(task.largest_number for task in data.tasks)])
-        if largest > 20_000:
-            raise InputError(
-                f"Numbers reach {largest:,}, and a model from scratch has a token for each "
-                "up to 20,000; use a backbone."
-            )
-        shape = (recipe.model or Shape()).model_dump()
-        model = scratch_model(texts, steps=steps, style=style, largest_number=largest, **shape)
-    blind = tuple(Blind(rule.reader, rule.to, rule.but) for rule in recipe.blind)
-    trained_on = [
-        *model.trained_on,
-        *(t.describe() for t in data.tasks if t.describe() not in model.trained_on),
-    ]
-    return replace(model, blind=blind or model.blind, trained_on=trained_on)
-
-# %% ../nbs/52_training.ipynb #check
-def _check(recipe: Recipe, model: LatentModel, data: _Data) -> None:
-    sites = [Patch(sites=rule.but) for rule in recipe.blind if rule.but]
-    for patch in [*sites, *(Patch(**lesson.patch) for lesson in recipe.interchange)]:
-        check_patch(patch, model.layers, model.heads, model.steps)
-        if patch.field and any(patch.field not in problem.fields for problem in data.sample):
-            raise InputError(f"Not every problem has the field {patch.field!r}; name another.")
-    if recipe.objective == "coconut" and model.steps % recipe.latents_per_stage:
-        raise InputError(f"steps ({model.steps}) must be a multiple of latents_per_stage.")
-    if recipe.minimum_steps and recipe.minimum_steps >= model.steps:
-        raise InputError(f"minimum_steps must be below steps ({model.steps}).")
-    for p in data.sample:
-        length = (
-            len(model.prompt_ids(p.prompt))
-            + model.steps
-            + len(target_ids(model, p.steps, p.answer))
-        )
-        if length + len(model.format.closing) > model.context:
-            raise InputError(
-                f"{p.prompt[:40]!r} needs {length} positions of the model's {model.context}; "
-                "shorten it."
-            )
-
-# %% ../nbs/52_training.ipynb #lora
-def _frozen_forward(layer: Any, transposed: bool, low: torch.dtype) -> Callable[[Tensor], Tensor]:
-    """A frozen layer's product. Autocast would convert its weight again at every latent step."""
-    lowered = cache(lambda: layer.weight.to(low))
-
-    def forward(x: Tensor) -> Tensor:
-        weight = lowered() if torch.is_autocast_enabled(x.device.type) else layer.weight
-        return linear(x, weight.T if transposed else weight, layer.bias)
-
-    return forward
-
-
-def _adapt(recipe: Recipe, model: LatentModel) -> dict[str, Any]:
-    """Choose what is trained, and return what a checkpoint must know of the adapter."""
-    model.lm.requires_grad_(not recipe.lora)
-    model.projection.requires_grad_(True)
-    if not recipe.lora:
-        return {}
-    from peft import LoraConfig, inject_adapter_in_model
-
-    lora, transposed = recipe.lora, model.lm.config.model_type == "gpt2"
-    names = [n for n, _ in model.lm.named_modules() if n.endswith(("_proj", "c_attn", "c_fc"))]
-    for layer in map(model.lm.get_submodule, names):
-        layer.forward = _frozen_forward(layer, transposed, getattr(torch, recipe.precision))
-    settings: dict[str, Any] = {
-        "r": lora.rank,
-        "lora_alpha": lora.alpha,
-        "lora_dropout": lora.dropout,
-    }
-    inject_adapter_in_model(
-        LoraConfig(**settings, target_modules=names, fan_in_fan_out=transposed), model.lm
-    )
-    public = recipe.backbone and not Path(recipe.backbone).exists()
-    return {"alpha": lora.alpha, "layers": names} | (
-        {"backbone": recipe.backbone} if public else {}
-    )
 
 # %% ../nbs/52_training.ipynb #rate
 def learning_rate(recipe: Recipe, update: int) -> float:
@@ -231,16 +91,23 @@ def _recorded(recipe: Recipe) -> dict[str, Any]:
                 )
     return recorded
 
+# %% ../nbs/52_training.ipynb #lessons
+def _lessons(recipe: Recipe, rng: random.Random) -> list[tuple[Patch, float]]:
+    active = [lesson for lesson in recipe.interchange if lesson.transfer]
+    inactive = [lesson for lesson in recipe.interchange if not lesson.transfer]
+    chosen = [*active, *rng.sample(inactive, bool(inactive))]
+    return [(Patch(**lesson.patch), lesson.transfer) for lesson in chosen]
+
 # %% ../nbs/52_training.ipynb #run
 class _Run:
     def __init__(self, recipe: Recipe, device: str) -> None:
         torch.manual_seed(recipe.seed)
-        self.recipe, self.data, self.log = recipe, _data(recipe), list[dict[str, float]]()
-        self.model = _start(recipe, self.data)
-        _check(recipe, self.model, self.data)
+        self.recipe, self.data, self.log = recipe, training_data(recipe), list[dict[str, float]]()
+        self.model = starting_model(recipe, self.data)
+        check_recipe(recipe, self.model, self.data)
         self.recorded, simcot = _recorded(recipe), recipe.objective == "simcot"
         self.decoder = copy.deepcopy(self.model.lm).requires_grad_(True) if simcot else None
-        self.lora = _adapt(recipe, self.model)
+        self.lora = adapt(recipe, self.model)
         parts = filter(None, (self.model.lm, self.model.projection, self.decoder))
         self.weights = [
             p for p in torch.nn.ModuleList(parts).to(device).parameters() if p.requires_grad
@@ -268,18 +135,14 @@ class _Run:
         if recipe.minimum_steps:
             steps, source_steps = rng.choices(range(recipe.minimum_steps, model.steps + 1), k=2)
             model = replace(model, steps=steps)
-        inactive = [lesson for lesson in recipe.interchange if not lesson.transfer]
-        chosen = [
-            *(one for one in recipe.interchange if one.transfer),
-            *rng.sample(inactive, bool(inactive)),
-        ]
+        lessons = _lessons(recipe, rng)
         with torch.autocast(model.device.type, torch.bfloat16, recipe.precision == "bfloat16"):
             terms = losses(
                 *(model, self.data.draw(rng, recipe.batch_size), recipe.objective),
                 decoder=self.decoder,
                 replaced=replaced,
                 source_steps=source_steps,
-                lessons=[(Patch(**lesson.patch), lesson.transfer) for lesson in chosen],
+                lessons=lessons,
                 with_teacher=bool(recipe.teacher_weight or recipe.distill_weight),
             )
         total = torch.stack(

@@ -1,6 +1,7 @@
 """The package is what the notebooks export, and they read in order."""
 
 import ast
+import json
 import re
 import shutil
 import subprocess
@@ -40,3 +41,11 @@ def test_a_notebook_imports_only_earlier_ones():
             parent = module.split(".")[: -node.level] if node.level else []
             imported = ".".join([*parent, node.module or ""])
             assert places.get(imported, "") < place, f"{module} imports {imported}"
+
+
+def test_stored_outputs_hold_no_warning_widget_or_path():
+    for name, text in sources(ROOT, "nbs/**/[!.]*.ipynb").items():
+        if ".ipynb_checkpoints" not in name:
+            outputs = json.dumps([cell.get("outputs") for cell in json.loads(text)["cells"]])
+            found = re.search(r'"stderr"|jupyter\.widget|site-packages|(?<![\w+/])/tmp/', outputs)
+            assert not found, f"{name} shows {found[0]}; run `make outputs NBS={name}`"

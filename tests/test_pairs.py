@@ -6,15 +6,9 @@ from collections import Counter
 import pytest
 
 from scit.basics import InputError
-from scit.pairs import (
-    Pair,
-    Source,
-    canonical,
-    complete,
-    make_pairs,
-    outside_support,
-    resolve_tasks,
-)
+from scit.pairs import Pair, Source, complete, make_pairs, outside_support
+from scit.sources import canonical
+from scit.support import resolve_tasks
 from scit.tasks import TASKS, get_task
 from scit.templates import Task
 

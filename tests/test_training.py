@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerFast
 import scit
 from scit import InputError, Patch, training
 from scit.pairs import outside_support
+from scit.preparation import training_data
 from scit.recipes import read_recipe, recipe_names
 from scit.scratch import scratch_model
 from scit.tasks import get_task
@@ -119,7 +120,7 @@ def test_repair_continues_from_a_checkpoint_and_widens_its_record(tmp_path):
 
 
 def test_training_never_draws_a_held_out_problem():
-    data, task = training._data(read_recipe({})), get_task("balls")
+    data, task = training_data(read_recipe({})), get_task("balls")
     seen = {tuple(problem.variables.values()) for problem in data.sample}
     assert not any(task.held_out(problem.variables) for problem in data.sample)
     assert not seen & {tuple(problem.variables.values()) for problem in data.held_out}

@@ -1,7 +1,7 @@
 # One tiny model for each task family, with nothing planted, and three held-out rules.
 # The ranges under `outside` stay below 100, which is where these models' vocabularies end.
 notebook: repair
-parameters: {recipe: tiny-natural}
+parameters: {recipe: tiny-natural, updates: 2400}
 axes:
   family:
     three_hop: {task: three_hop, outside: ["three_hop[P=22..40]"]}
@@ -13,6 +13,6 @@ axes:
     fixed_rule: {task: fixed_rule, outside: ["fixed_rule[prefix=true]"]}
     expression_tree: {task: expression_tree, outside: ["expression_tree[a=22..28]"]}
     list_filter_sum: {task: list_filter_sum, outside: ["list_filter_sum[item_1=16..30]"]}
-    fixed_rule, sequences held out: {task: "fixed_rule[holdout=sequence_2]", updates: 450}
-    fixed_rule, one bigram held out: {task: "fixed_rule[holdout=bigram_up_down]", updates: 450}
-    fixed_rule, one class held out: {task: "fixed_rule[holdout=net_zero]", updates: 450}
+    fixed_rule, sequences held out: {task: "fixed_rule[holdout=sequence_2]", updates: 600}
+    fixed_rule, one bigram held out: {task: "fixed_rule[holdout=bigram_up_down]", updates: 600}
+    fixed_rule, one class held out: {task: "fixed_rule[holdout=net_zero]", updates: 600}

@@ -2,8 +2,12 @@
 notebook: training
 parameters:
   recipe: tiny-natural
+  updates: 1800
   changes: {keep_every: 150, evaluate_every: 150}
   task: balls+books+coins
+  n: 192
+  full: true
+  battery: false
   trace: true
 axes:
   setting:

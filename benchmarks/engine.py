@@ -33,16 +33,19 @@ def matrix_rate() -> float:
     return 2 * x.numel() * len(weight) / min(times) / 1e9
 
 
-def measure(model: LatentModel, job: Callable[[], Any]) -> tuple[Any, float, float]:
-    """A job's result, its seconds, and the GFLOP of its linear layers."""
-    work, packed = [0], PackedLinear.__call__
+def measure(model: LatentModel, job: Callable[[], Any]) -> tuple[Any, float, float, float]:
+    """A job's result, its seconds, its linear layers' GFLOP, and scit's seconds in those."""
+    work, inside, packed = [0], [0.0], PackedLinear.__call__
 
     def count(x: torch.Tensor, weight: torch.Tensor) -> None:
         work[0] += 2 * x.shape[:-1].numel() * weight.numel()
 
     def counted(layer: PackedLinear, x: torch.Tensor, residual: Any = None) -> torch.Tensor:
         count(x, layer.weight)
-        return packed(layer, x, residual)
+        began = time.perf_counter()
+        y = packed(layer, x, residual)
+        inside[0] += time.perf_counter() - began
+        return y
 
     layers = (m for m in model.lm.modules() if isinstance(m, torch.nn.Linear | Conv1D))
     hooks = [m.register_forward_pre_hook(lambda m, x: count(x[0], m.weight)) for m in layers]
@@ -51,14 +54,14 @@ def measure(model: LatentModel, job: Callable[[], Any]) -> tuple[Any, float, flo
         result, seconds = job(), time.perf_counter() - began
     for hook in hooks:
         hook.remove()
-    return result, seconds, work[0] / 1e9
+    return result, seconds, work[0] / 1e9, inside[0]
 
 
 def compare(model: LatentModel, name: str, share: float, peak: float) -> dict[str, Any]:
     pairs, patches = grid(name, model)
     pairs = pairs[: max(1, round(share * len(pairs)))]
-    theirs, slow, their_work = measure(model, lambda: batched(model, pairs, patches))
-    rows, fast, work = measure(model, lambda: interchange(model, pairs, patches))
+    theirs, slow, their_work, _ = measure(model, lambda: batched(model, pairs, patches))
+    rows, fast, work, inside = measure(model, lambda: interchange(model, pairs, patches))
     ours = torch.tensor(rows[[f"logp_{label}" for label in pairs[0].candidates]].to_numpy())
     difference = (ours - theirs.flatten(0, 1)).abs().max().item()
     assert difference < 2e-3, f"the scores differ by {difference}"
@@ -70,7 +73,10 @@ def compare(model: LatentModel, name: str, share: float, peak: float) -> dict[st
         "less work": their_work / work,
         "baseline GFLOP/s": their_work / slow,
         "scit GFLOP/s": work / fast,
+        "TFLOP": work / 1000,
         "of peak": work / fast / peak,
+        "time in products": inside / fast,
+        "products of peak": work / inside / peak,
         "largest difference": f"{difference:.0e}",
     }
 

@@ -2,9 +2,9 @@
 
     python benchmarks/heads.py
 
-Prints CPU seconds, their ratio, and how many of the exact scan's best 8 heads the screen's best 8
+Prints seconds, their ratio, and how many of the exact scan's best 8 heads the screen's best 8
 hold. "Cold" includes the clean rollouts, which both methods need; "warm" starts with them stored.
-The stock model's effects are tiny, and so nearly linear: it tests speed, and the trained bundled
+The stock model's effects are tiny, and so nearly linear: it tests speed, and the trained
 models are the harder test of recall.
 """
 
@@ -21,20 +21,21 @@ from scit.basics import data_path
 from scit.checkpoints import load
 from scit.engine import Engine
 from scit.heads import head_scan, rank_heads, sites_of
+from scit.locations import bundled_models
 from scit.models import LatentModel
 from scit.pairs import Pair, make_pairs
 from scit.patching import Patch
 
 
 def timed(work: Callable[[], Any]) -> tuple[Any, float]:
-    start = time.process_time()
-    return work(), time.process_time() - start
+    start = time.perf_counter()
+    return work(), time.perf_counter() - start
 
 
 def compare(model: LatentModel, pairs: Sequence[Pair], carrier: Patch) -> pd.DataFrame:
     """One row for each number of heads that are confirmed exactly."""
     engine, rows = Engine(model), []
-    rank_heads(engine, make_pairs("books", 2, model=model), carrier, 1)  # pack the weights
+    rank_heads(engine, make_pairs("books", len(pairs), 1, model), carrier)  # pack the weights
     prompts = [text for pair in pairs for text in (pair.recipient, pair.source)]
     _, clean = timed(lambda: engine.states(prompts))
     clean += timed(lambda: engine.interchange(pairs, [Patch(segment=None)]))[1]
@@ -56,9 +57,9 @@ def main() -> None:
     backbone = cli.parse_args().backbone
     model = replace(stock(backbone), name=backbone)
     tables = [compare(model, grid("heads", model)[0], Patch(component="v"))]
-    for found in sorted(data_path("models").glob("*/scit.json")):
-        model = load(found.parent.name)
-        segment = "prompt" if "prompt" in model.name else "latent"
+    for name in (data_path("codi-gpt2-arithmetic"), *bundled_models()):
+        model = load(name)
+        segment = "latent" if model.name in ("tiny-latent-tail", "tiny-natural") else "prompt"
         tables.append(compare(model, make_pairs("balls", 16, model=model), Patch(segment=segment)))
     print(pd.concat(tables).round(2).to_string(index=False))
 

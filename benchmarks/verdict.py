@@ -40,8 +40,8 @@ def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def three_ways(model: Any, seed: int) -> tuple[float, float, float]:
-    """Seconds for the whole grid, the staged run, and the quick one.
+def three_ways(model: Any, seed: int) -> tuple[float, ...]:
+    """Seconds for the whole grid, the staged run and the quick one; and the most pairs it used.
 
     The whole grid is the staged run, plus those of the nine configurations that it skipped.
     """
@@ -51,7 +51,7 @@ def three_ways(model: Any, seed: int) -> tuple[float, float, float]:
     rest = seconds(partial(engine.interchange, scit.make_pairs(POOLED, 256, seed, model), skipped))
     fast = seconds(lambda: found.append(scit.diagnose(model, POOLED, 256, seed, quick=True)))
     assert found[0].segment == found[1].segment
-    return staged + rest, staged, fast
+    return staged + rest, staged, fast, found[1].about["n_used"]
 
 
 def quick() -> None:
@@ -59,24 +59,24 @@ def quick() -> None:
         model = scit.load(name)
         scit.diagnose(model, POOLED, 4, 9, quick=True)
         seeds = range(3 if name in bundled_models() else 1)
-        grid, staged, fast = np.mean([three_ways(model, seed) for seed in seeds], 0)
+        grid, staged, fast, used = np.mean([three_ways(model, seed) for seed in seeds], 0)
         print(f"{model.name}: nine {grid:.2f} s, staged {staged:.2f} s, quick {fast:.2f} s", end="")
-        print(f" ({grid / staged:.1f}x, {grid / fast:.1f}x)", flush=True)
+        print(f" ({grid / staged:.1f}x, {grid / fast:.1f}x), on {used:.0f} pairs", flush=True)
 
 
-def grown(count: int) -> tuple[float, float, float, float]:
+def grown(count: int) -> tuple[float, ...]:
     model = scit.load("tiny-latent-tail")
     pairs = scit.make_pairs("balls[P=2..45,B=2..45]", count)
     scit.interchange(model, pairs[:64], NINE)
-    engine, tables = scit.Engine(model, store_bytes=64 * 2**20), []
+    engine, tables, before = scit.Engine(model, store_bytes=64 * 2**20), [], peak_megabytes()
     taken = seconds(lambda: tables.append(engine.interchange(pairs, NINE)))
     table = tables[0].memory_usage(deep=False).sum()
-    return taken, peak_megabytes(), table / 2**20, engine.store.kept.currsize / 2**20
+    return taken, before, peak_megabytes(), table / 2**20, engine.store.kept.currsize / 2**20
 
 
 def growth() -> None:
     for count in (1024, 10240):
-        line = "{:,} pairs: {:.1f} s, peak {:.0f} MB, table {:.0f} MB, store {:.0f} MB"
+        line = "{:,} pairs: {:.1f} s, {:.0f} MB before, peak {:.0f} MB, table {:.0f} MB, store {:.0f} MB"
         print(line.format(count, *in_a_new_process(grown, count)))
 
 

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from . import __version__
 
@@ -82,11 +82,11 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return content
 
 # %% ../nbs/01_basics.ipynb #progress
-def progress(items: Iterable[Any] | None, label: str, **options: Any) -> Any:
+def progress(items: Iterable[Any] | None, label: str, delay: float = 2, **options: Any) -> Any:
     """A tqdm bar over `items` that stays silent unless someone is watching."""
     watched = sys.stderr.isatty() or "ipykernel" in sys.modules
     silent = not watched or os.environ.get("SCIT_PROGRESS") == "0"
-    return tqdm(items, label, disable=silent, delay=2, leave=False, **options)
+    return tqdm(items, label, disable=silent, delay=delay, leave=False, **options)
 
 # %% ../nbs/01_basics.ipynb #versions
 def versions() -> dict[str, str]:

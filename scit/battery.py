@@ -100,7 +100,7 @@ def run_battery(
         return enlarged_pairs
 
     experiments = _experiments(engine, pairs, selection_pairs, entries, enlarged, seed)
-    for name in progress(experiments, "battery"):
+    for name in progress(experiments, "battery", delay=0, unit="table"):
         try:
             tables[name] = experiments[name]()
         except InputError as error:

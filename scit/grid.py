@@ -262,8 +262,7 @@ def run_grid(
                 ending = _run_on_slurm(todo, out / "slurm", options)
             else:
                 ending = _run_locally(todo, workers, search_path(todo))
-            for cell in progress(
-                stack.enter_context(closing(ending)), "cells", total=len(todo.jobs)
-            ):
+            stack.enter_context(closing(ending))
+            for cell in progress(ending, "cells", delay=0, total=len(todo.jobs), unit="cell"):
                 cells[cell.identity] = _recorded(cell)
     return list(cells.values())

@@ -24,7 +24,7 @@ from transformers.initialization import no_init_weights
 from transformers.utils import logging
 
 from .backbones import check_architecture
-from .basics import InputError, atomic
+from .basics import InputError, atomic, progress
 from .models import Blind, Format, LatentModel, Settled, codi_projection
 from .weights import Weights
 
@@ -199,7 +199,7 @@ def fill(
 ) -> None:
     """Write `targets` from the stored tensors in `found`, all of which must be accounted for."""
     account(found, {**targets, **(adapters.expected(found) if adapters else {})}, where)
-    for name in filter(targets.__contains__, found):
+    for name in progress([name for name in found if name in targets], "loading", unit="tensor"):
         for rows, piece in weights.pieces(name):
             targets[name][rows] = piece
     if adapters:

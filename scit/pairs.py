@@ -15,7 +15,7 @@ from functools import cache
 from numbers import Integral
 from typing import Any, Literal
 
-from .basics import InputError
+from .basics import InputError, progress
 from .matching import SEARCHED, Maker
 from .sources import Pair, Source, canonical, same_answer
 from .support import Reader, Tasks, outside_support, resolve_tasks  # noqa: F401
@@ -182,7 +182,8 @@ def make_pairs(
     exclude: Iterable[Pair] = (),
 ) -> list[Pair]:
     """`n` distinct held-out pairs with their controls, taken in turn from each task."""
-    return list(draw_pairs(task, n, seed, model, candidates, exclude))
+    _check_request(n, candidates)
+    return list(progress(draw_pairs(task, n, seed, model, candidates, exclude), "pairs", total=n))
 
 # %% ../nbs/04_pairs.ipynb #lender
 class _Lender:

@@ -61,8 +61,10 @@ class _Supply(NamedTuple):
 def _supply(model: LatentModel, task: Any, n: int, seed: int, quick: bool) -> _Supply:
     if isinstance(task, Sequence) and task and all(isinstance(pair, Pair) for pair in task):
         return _Supply(complete(task, seed, model), iter(()), len(task), None)
+    if not quick:
+        return _Supply(make_pairs(task, n, seed, model), iter(()), int(n), task)
     drawn = draw_pairs(task, n, seed, model)
-    return _Supply(list(islice(drawn, FIRST_LOOK if quick else None)), drawn, int(n), task)
+    return _Supply(list(islice(drawn, FIRST_LOOK)), drawn, int(n), task)
 
 # %% ../nbs/49_protocol.ipynb #record
 class _Record:

@@ -14,6 +14,7 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from .backbones import Backbone
+from .basics import progress
 from .models import LatentModel
 from .rollout import State, rollout
 
@@ -67,7 +68,7 @@ class Store:
         missing = sorted(found.keys() - cleans.keys())
         longest = max((len(self.model.prompt_ids(prompt)) for prompt in missing), default=1)
         batches = -(-len(missing) // max(1, self.tokens // longest))
-        for part in range(batches):
+        for part in progress(range(batches), "clean rollouts", unit="batch"):
             batch = missing[part * len(missing) // batches : (part + 1) * len(missing) // batches]
             for prompt, clean in zip(
                 batch, _split(rollout(self.model, batch, self.backbone)), strict=True

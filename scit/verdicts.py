@@ -160,6 +160,7 @@ def _explain_call(v: Verdict) -> list[str]:
         "answer, and transplanting the other segment does not.",
         part
         and f"Its {part} are enough, and the {'values' if part == 'keys' else 'keys'} are not.",
+        v.component == "kv" and "The test does not single out its keys or its values.",
         _NECESSITY[v.necessity],
         v.layers and f"The smallest sufficient block of layers is {span_label(v.layers)}.",
         sites and f"The shortest sufficient list of heads is {sites}.",
@@ -181,11 +182,11 @@ def _explain_no_call(v: Verdict) -> list[str]:
 
 # %% ../nbs/32_verdicts.ipynb #caveats
 def _caveats(v: Verdict) -> list[str]:
-    close = [check.name for check in v.checks if check.borderline and check.deciding]
+    close = [f"'{check.name}'" for check in v.checks if check.borderline and check.deciding]
     skipped = [check.name for check in v.checks if check.outcome == "not run"]
     model = v.about.get("model", {})
     sentences = [
-        close and f"Borderline, so run more pairs: {'; '.join(close)}.",
+        close and f"Borderline: more pairs could change the outcome of {' and '.join(close)}.",
         skipped and f"Not run: {'; '.join(skipped)}.",
         v.about.get("outside_support"),
         model.get("steps_differ_from_training")

@@ -221,9 +221,8 @@ class LatentModel(_Text):
             (html.escape(k.replace("_", " ")), html.escape(str(v)))
             for k, v in self.describe().items()
         )
-        return (
-            "<table>" + "".join(f"<tr><th>{k}</th><td>{v}</td></tr>" for k, v in cells) + "</table>"
-        )
+        rows = (f'<tr><th>{k}</th><td style="text-align:left">{v}</td></tr>' for k, v in cells)
+        return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(rows)}</table>'
 
 # %% ../nbs/11_models.ipynb #describe
 def _describe(model: LatentModel) -> dict[str, Any]:

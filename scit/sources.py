@@ -108,7 +108,8 @@ class Pair:
         rows.append(("candidates", ", ".join(f"{k} {v}" for k, v in self.candidates.items()), ""))
         cell = '<td style="text-align:left;white-space:pre-wrap">{}</td>'.format
         body = "".join(f"<tr>{''.join(cell(html.escape(x)) for x in row)}</tr>" for row in rows)
-        head = "<tr><th>source</th><th>prompt</th><th>own answer</th></tr>"
+        titles = ("source", "prompt", "own answer")
+        head = f"<tr>{''.join(map(cell, titles))}</tr>".replace("td", "th")
         return f'<table class="tex2jax_ignore mathjax_ignore">{head}{body}</table>'
 
 # %% ../nbs/03c_sources.ipynb #candidates

@@ -212,11 +212,9 @@ def _as_text(v: Verdict) -> str:
 
 def _as_card(v: Verdict) -> str:
     def row(cells: tuple[str, ...], tag: str = "td") -> str:
-        return (
-            "<tr>"
-            + "".join(f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in cells)
-            + "</tr>"
-        )
+        cell = f'<{tag} style="text-align:left;white-space:{{}}">{{}}</{tag}>'.format
+        wraps = ("normal" if column == "check" else "nowrap" for column in _COLUMNS)
+        return f"<tr>{''.join(map(cell, wraps, map(html.escape, cells)))}</tr>"
 
     colour = {"active_carrier": "#0173b2", "carrier_shift": "#de8f05"}.get(v.status, "#949494")
     table = row(_COLUMNS, "th") + "".join(row(check.cells()) for check in v.checks)

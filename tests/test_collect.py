@@ -172,6 +172,9 @@ BUNDLED = sorted(path.stem for path in data_path("grids").glob("*.yaml"))
 
 
 @pytest.mark.parametrize("name", BUNDLED)
-def test_bundled_grids_pass_the_checks(name, tmp_path):
+def test_bundled_grids_pass_the_checks(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trained_first = tmp_path / "outputs" / "models" / "simcot-gpt2-arithmetic"
+    shutil.copytree(data_path("models", "tiny-natural"), trained_first)
     cells = plan(read_grid(data_path("grids", f"{name}.yaml")), tmp_path)
     assert len({cell.identity for cell in cells}) == len(cells) >= 1

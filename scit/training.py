@@ -271,7 +271,7 @@ def _loop(run: _Run, out: Path) -> None:
             done % recipe.evaluate_every and done % recipe.keep_every
         ):
             _evaluate(run, done, recent, out)
-            bar.set_postfix(held_out=f"{run.log[-1]['accuracy']:.2f}")
+            bar.set_postfix(held_out=f"{run.log[-1]['accuracy']:.2f}", refresh=False)
             recent = []
     _keep(run, recipe.updates, out)
     for name in ("resume.pt", "recipe.json"):

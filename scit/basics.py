@@ -84,9 +84,13 @@ def read_yaml(path: Path) -> dict[str, Any]:
 # %% ../nbs/01_basics.ipynb #progress
 def progress(items: Iterable[Any] | None, label: str, delay: float = 2, **options: Any) -> Any:
     """A tqdm bar over `items` that stays silent unless someone is watching."""
-    watched = sys.stderr.isatty() or "ipykernel" in sys.modules
-    silent = not watched or os.environ.get("SCIT_PROGRESS") == "0"
-    return tqdm(items, label, disable=silent, delay=delay, leave=False, **options)
+    notebook = "ipykernel" in sys.modules and not sys.stderr.isatty()
+    silent = not (notebook or sys.stderr.isatty()) or os.environ.get("SCIT_PROGRESS") == "0"
+    stream = sys.stdout if notebook else sys.stderr
+    bar = tqdm(items, label, file=stream, disable=silent, delay=delay, leave=False, **options)
+    if notebook and bar.pos:
+        bar.close()
+    return bar
 
 # %% ../nbs/01_basics.ipynb #versions
 def versions() -> dict[str, str]:

@@ -4,12 +4,14 @@ import json
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
 import scit
+from scit.basics import progress
 from scit.cli import main
 from scit.pair_files import write_pairs
 
@@ -167,3 +169,19 @@ def test_a_mistake_exits_2_with_one_line(capsys, arguments, message):
     [line] = capsys.readouterr().err.splitlines()
     assert re.search(message, line), line
     assert not list(Path().glob("**/verdict.json"))
+
+
+def test_a_notebook_gets_one_bar_with_time_remaining_and_a_pipe_none(monkeypatch, capsys):
+    def nested():
+        for _ in progress(range(2), "outer", delay=0, mininterval=0):
+            for _ in progress(range(2), "inner", delay=0.01, mininterval=0):
+                time.sleep(0.02)
+        return capsys.readouterr()
+
+    monkeypatch.delenv("SCIT_PROGRESS", raising=False)
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    assert nested() == ("", "")
+    monkeypatch.setitem(sys.modules, "ipykernel", sys)
+    shown = nested()
+    assert "outer:  50%" in shown.out and "<00:00" in shown.out
+    assert "inner" not in shown.out and "\x1b" not in shown.out and not shown.err

@@ -347,22 +347,32 @@ def collect_command(folder: Path, **options: Any) -> None:
 @click.option("--primary-only", is_flag=True, help="Only the 14 Transformers, signatures and CKA.")
 @click.option("--out", required=True, type=_FOLDER, help="Where cells, tables and the report go.")
 @_options(_WORKERS, _OVERWRITE)
-def convergence(out: Path, slurm: Sequence[str], **options: Any) -> None:
+def convergence(out: Path, slurm: Sequence[str], **options: Any) -> int:
     """Do independently trained adders converge causally? Run it again to resume.
 
     \b
     Example:
       scit convergence --seeds 1 --partitions 1 --primary-only --out outputs/adders
     """
-    from scit.addition.study import run_convergence
+    from scit.addition.study import FailedCells, run_convergence
 
-    run_convergence(out, slurm=_slurm(slurm), **options)
+    try:
+        run_convergence(out, slurm=_slurm(slurm), **options)
+    except FailedCells as error:
+        click.echo(f"scit: {error}", err=True)
+        return 1
     click.echo(f"Tables: {out / 'tables'}\nReport: {out / 'report.html'}")
+    return 0
 
 # %% ../nbs/90_cli.ipynb #list
 @cli.command("list")
 def list_command() -> None:
-    """Show the models, tasks, recipes and grids that scit knows by name."""
+    """Show the models, tasks, recipes and grids that scit knows by name.
+
+    \b
+    Any of the names can then be used:
+      scit run --model tiny-prompt-prefix --task coins
+    """
     from scit.locations import bundled_models, releases
     from scit.tasks import TASKS, get_task
 

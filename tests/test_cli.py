@@ -12,6 +12,7 @@ import pytest
 
 import scit
 from scit.basics import progress
+from scit.cells import Cell
 from scit.cli import main
 from scit.pair_files import write_pairs
 
@@ -185,3 +186,11 @@ def test_a_notebook_gets_one_bar_with_time_remaining_and_a_pipe_none(monkeypatch
     shown = nested()
     assert "outer:  50%" in shown.out and "<00:00" in shown.out
     assert "inner" not in shown.out and "\x1b" not in shown.out and not shown.err
+
+
+def test_a_failed_convergence_cell_is_one_line(monkeypatch, capsys):
+    failed = Cell("convergence", {"seed": 0}, {}, {}, "", Path(), "failed", "The kernel died.")
+    monkeypatch.setattr("scit.grid.run_grid", lambda *_, **__: [failed])
+    assert main(["convergence", "--out", "adders"]) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert "1 of 1 cells failed" in line and "The kernel died." in line

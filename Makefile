@@ -32,7 +32,7 @@ bench: $(READY)  ## The figures of docs/performance.md; needs an idle machine
 calibration := calibration errors_by_n
 gpt2 := verdicts beside_paper $(addprefix battery_tables_,truncation fields layer_blocks pareto)
 gpt2-simcot := $(gpt2)
-training-path := verdicts trace log
+training-path := verdicts localization trace log
 carrier-map := verdicts carrier_split localization controls reach first_log
 convergence := runs pairs inclusion gates conditions contrasts ordered_prediction architectures \
 	core_summary carry_summary paper

@@ -1,15 +1,17 @@
 """Time to a verdict, how cost grows with the pairs, and every other feature.
 
-python benchmarks/verdict.py [quick] [growth] [features] [large]
+python benchmarks/verdict.py [quick] [known] [growth] [features] [large]
 """
 
 import multiprocessing
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,8 +34,8 @@ def seconds(job: Callable[[], Any]) -> float:
 
 
 def in_a_new_process(job: Callable[..., Any], *arguments: Any) -> Any:
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(job, arguments)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(job, *arguments).result()
 
 
 def peak_megabytes() -> float:
@@ -50,7 +52,8 @@ def three_ways(model: Any, seed: int) -> tuple[float, ...]:
     skipped = [patch for patch in NINE if str(patch) not in set(found[0].rows["measure"])]
     rest = seconds(partial(engine.interchange, scit.make_pairs(POOLED, 256, seed, model), skipped))
     fast = seconds(lambda: found.append(scit.diagnose(model, POOLED, 256, seed, quick=True)))
-    assert found[0].segment == found[1].segment
+    calls = [(v.segment, v.needs_hidden, v.component, v.necessity, v.no_call_kind) for v in found]
+    assert calls[0] == calls[1]
     return staged + rest, staged, fast, found[1].about["n_used"]
 
 
@@ -62,6 +65,20 @@ def quick() -> None:
         grid, staged, fast, used = np.mean([three_ways(model, seed) for seed in seeds], 0)
         print(f"{model.name}: nine {grid:.2f} s, staged {staged:.2f} s, quick {fast:.2f} s", end="")
         print(f" ({grid / staged:.1f}x, {grid / fast:.1f}x), on {used:.0f} pairs", flush=True)
+
+
+def known() -> None:
+    """The same on the calibration's models, which `make findings STUDIES=calibration` trains."""
+    ratios = []
+    for folder in sorted(Path(__file__).parents[1].glob("outputs/calibration/cells/*/model")):
+        model = scit.load(folder)
+        scit.diagnose(model, POOLED, 4, 9, quick=True)
+        grid, _, fast, used = three_ways(model, 0)
+        ratios.append(grid / fast)
+        print(f"{folder.parent.name[:-17]}: {ratios[-1]:.1f}x, on {used} pairs", flush=True)
+    if ratios:
+        mean, met = statistics.geometric_mean(ratios), sum(ratio >= 3 for ratio in ratios)
+        print(f"geometric mean {mean:.1f}x; 3x or more on {met} of {len(ratios)}")
 
 
 def grown(count: int) -> tuple[float, ...]:
@@ -138,6 +155,6 @@ def features() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (quick, growth, features, large)}
+    parts = {part.__name__: part for part in (quick, known, growth, features, large)}
     for part in sys.argv[1:] or parts:
         parts[part]()

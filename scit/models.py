@@ -9,6 +9,7 @@ __all__ = ['StopRule', 'Role', 'ROLES', 'MAX_STEPS', 'Format', 'published_format
 # %% ../nbs/11_models.ipynb #imports
 import html
 import re
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -117,7 +118,7 @@ class _Text:
     def _encoding(self) -> Callable[[str], Encoding]:
         tokenizer, unknown = self.tokenizer, getattr(self.tokenizer.model, "unk_token", None)
 
-        @lru_cache(2**13)
+        @lru_cache(2**8)
         def encoding(text: str) -> Encoding:
             encoded = tokenizer.encode(text, add_special_tokens=False)
             if unknown and unknown not in text and unknown in encoded.tokens:
@@ -130,9 +131,14 @@ class _Text:
 
         return encoding
 
+    @cached_property
+    def _ids(self) -> Callable[[str], "array[int]"]:
+        encoding = self._encoding  # Too large to keep many of.
+        return lru_cache(2**14)(lambda text: array("i", encoding(text).ids))
+
     def tokens(self, text: str) -> list[int]:
         """The ids of `text`, with nothing added."""
-        return self._encoding(text).ids
+        return self._ids(text).tolist()
 
     def prompt_ids(self, question: str) -> tuple[int, ...]:
         """Everything before the first latent, the opening marker included."""

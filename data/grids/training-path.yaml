@@ -16,4 +16,5 @@ axes:
     Coconut: {objective: coconut}
     CODI, 12 latents: {steps: 12}
     CODI, 16 latents: {steps: 16}
+    CODI, twice as long: {updates: 3600, changes: {keep_every: 300, evaluate_every: 300}}
   seed: [0, 1, 2]

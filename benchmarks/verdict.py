@@ -93,7 +93,7 @@ def grown(count: int) -> tuple[float, ...]:
 
 def growth() -> None:
     for count in (1024, 10240):
-        line = "{:,} pairs: {:.1f} s; MB before {:.0f}, peak {:.0f}, table {:.0f}, store {:.0f}"
+        line = "{:,} pairs: {:.2f} s; MB before {:.0f}, peak {:.0f}, table {:.0f}, store {:.0f}"
         print(line.format(count, *in_a_new_process(grown, count)))
 
 

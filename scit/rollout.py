@@ -216,15 +216,8 @@ class _Layers:
             x = self.backbone.mix(layer, _pick(x, [parent for _, parent in forks]), attended)
         return _pick(self.backbone.leave(x), rows)
 
-# %% ../nbs/13_rollout.ipynb #root
-def _below_a_root(visible: Tensor, depth: Tensor) -> tuple[Tensor, Tensor]:
-    """A tree of tokens, with one more in front that all of them see."""
-    return F.pad(F.pad(visible, (0, 0, 1, 0)), (1, 0), value=True), F.pad(depth + 1, (1, 0))
-
-# %% ../nbs/13_rollout.ipynb #branches
-class Branches(_Layers):
-    """Continuations of a paused state. Results are [branch, batch, ...]."""
-
+# %% ../nbs/13_rollout.ipynb #feeder
+class _Feeder(_Layers):
     def __init__(
         self,
         model: LatentModel,
@@ -243,6 +236,35 @@ class Branches(_Layers):
             distinct = {id(vector): vector for vector in hidden}
             self.waiting = torch.stack(list(distinct.values()))
             self.starts = [list(distinct).index(id(vector)) for vector in hidden]
+
+    def _feed(
+        self,
+        x: Tensor,
+        roles: list[Role],
+        read: int = 0,
+        tree: tuple[Tensor, Tensor] | None = None,
+        keep: bool = True,
+    ) -> Tensor:
+        line = torch.arange(len(roles), device=x.device)
+        visible, depth = tree or (line[:, None] >= line, line)
+        positions = (
+            (self.state.prompt_lengths + self.state.entries)[:, None] + len(self.roles) + depth
+        )
+        rows = self.starts
+        if self.own:
+            x, rows = x.expand(self.count, -1, -1, -1), list(range(self.count))
+        self.roles = self.roles + roles
+        biases = _biases(self.model, self.state, self.roles, visible)
+        return self.run(x, rows, positions.clamp(max=self.model.context - 1), biases, read, keep)
+
+# %% ../nbs/13_rollout.ipynb #root
+def _below_a_root(visible: Tensor, depth: Tensor) -> tuple[Tensor, Tensor]:
+    """A tree of tokens, with one more in front that all of them see."""
+    return F.pad(F.pad(visible, (0, 0, 1, 0)), (1, 0), value=True), F.pad(depth + 1, (1, 0))
+
+# %% ../nbs/13_rollout.ipynb #branches
+class Branches(_Feeder):
+    """Continuations of a paused state. Results are [branch, batch, ...]."""
 
     def think(self) -> Tensor:
         """Feed the waiting latent, and return the next, which now waits."""
@@ -273,26 +295,6 @@ class Branches(_Layers):
             self.waiting, roles, read = None, ["last_latent", *roles], read + 1
             tree = _below_a_root(*tree) if tree else None
         return self._feed(x, roles, read, tree, keep)
-
-    def _feed(
-        self,
-        x: Tensor,
-        roles: list[Role],
-        read: int = 0,
-        tree: tuple[Tensor, Tensor] | None = None,
-        keep: bool = True,
-    ) -> Tensor:
-        line = torch.arange(len(roles), device=x.device)
-        visible, depth = tree or (line[:, None] >= line, line)
-        positions = (
-            (self.state.prompt_lengths + self.state.entries)[:, None] + len(self.roles) + depth
-        )
-        rows = self.starts
-        if self.own:
-            x, rows = x.expand(self.count, -1, -1, -1), list(range(self.count))
-        self.roles = self.roles + roles
-        biases = _biases(self.model, self.state, self.roles, visible)
-        return self.run(x, rows, positions.clamp(max=self.model.context - 1), biases, read, keep)
 
 # %% ../nbs/13_rollout.ipynb #roll
 def roll(model: LatentModel, backbone: Backbone, state: State, steps: int) -> State:

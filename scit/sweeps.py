@@ -119,10 +119,8 @@ def _spans(
 ) -> list[tuple[range, range]]:
     return [prompt_spans(model, recipient, source, field) for recipient, source in sides]
 
-# %% ../nbs/24_sweeps.ipynb #sweeper
-class Sweeper:
-    """Schedules patched rollouts on one model, and keeps its clean states between calls."""
-
+# %% ../nbs/24_sweeps.ipynb #batcher
+class _Batcher:
     def __init__(
         self, model: LatentModel, batch_size: int | None = None, store_bytes: int = 2**31
     ) -> None:
@@ -134,20 +132,6 @@ class Sweeper:
         self.scale = 16 if model.device.type == "cuda" else 1
         self.tokens = self.scale * min(max(1_200_000 // model.width, 768), 8192)
         self.store = Store(model, self.backbone, store_bytes, 3 * self.tokens)
-
-    def sweep(self, pairs: Sequence[Case], patches: Sequence[Patch], tokens: int) -> Iterator[Pass]:
-        """Passes that cover every pair and patch once. A branch will feed about `tokens` tokens."""
-        model, prompts = self.model, [pair.get("recipient").text for pair in pairs]
-        lengths = np.array([len(model.prompt_ids(prompt)) for prompt in prompts])
-        order = sorted(range(len(pairs)), key=lambda index: (lengths[index], prompts[index]))
-        size = self.batch_size or _fitting(model, int(lengths.max()), self.scale)
-        wants_mean = any(patch.write == "mean" for patch in patches)
-        mean = mean_rollout(self.store, prompts, size) if wants_mean else None
-        with progress(None, "patching", total=len(pairs) * len(patches), unit="rollout") as bar:
-            for part in _even(len(order), size):
-                for one in self._batch(pairs, order[part], patches, mean, tokens):
-                    yield one
-                    bar.update(len(one.pairs) * sum(map(len, one.patches)))
 
     def _batch(
         self,
@@ -184,3 +168,21 @@ class Sweeper:
                         yield Pass(
                             rows, owners, list(plans)[chunk], splice, group.source, group.go_on
                         )
+
+# %% ../nbs/24_sweeps.ipynb #sweeper
+class Sweeper(_Batcher):
+    """Schedules patched rollouts on one model, and keeps its clean states between calls."""
+
+    def sweep(self, pairs: Sequence[Case], patches: Sequence[Patch], tokens: int) -> Iterator[Pass]:
+        """Passes that cover every pair and patch once. A branch will feed about `tokens` tokens."""
+        model, prompts = self.model, [pair.get("recipient").text for pair in pairs]
+        lengths = np.array([len(model.prompt_ids(prompt)) for prompt in prompts])
+        order = sorted(range(len(pairs)), key=lambda index: (lengths[index], prompts[index]))
+        size = self.batch_size or _fitting(model, int(lengths.max()), self.scale)
+        wants_mean = any(patch.write == "mean" for patch in patches)
+        mean = mean_rollout(self.store, prompts, size) if wants_mean else None
+        with progress(None, "patching", total=len(pairs) * len(patches), unit="rollout") as bar:
+            for part in _even(len(order), size):
+                for one in self._batch(pairs, order[part], patches, mean, tokens):
+                    yield one
+                    bar.update(len(one.pairs) * sum(map(len, one.patches)))

@@ -158,15 +158,16 @@ class _Run:
             optimizer.zero_grad()
         return {name: term.item() for name, term in terms.items()}
 
-    def snapshot(self, done: int) -> LatentModel:
-        """The model as a user would get it after `done` updates."""
-        model, minimum = self.at(done - 1), self.recipe.minimum_steps
-        model.lm.eval()
-        if not minimum:
-            return model
-        latents = rollout(model, [problem.prompt for problem in self.data.sample[:64]]).latents
-        movement = Settled.movement(latents[:, minimum - 2 : model.steps - 1])
-        return replace(model, stop=Settled(movement.median().item(), minimum))
+# %% ../nbs/52_training.ipynb #snapshot
+def _snapshot(run: _Run, done: int) -> LatentModel:
+    """The model as a user would get it after `done` updates."""
+    model, minimum = run.at(done - 1), run.recipe.minimum_steps
+    model.lm.eval()
+    if not minimum:
+        return model
+    latents = rollout(model, [problem.prompt for problem in run.data.sample[:64]]).latents
+    movement = Settled.movement(latents[:, minimum - 2 : model.steps - 1])
+    return replace(model, stop=Settled(movement.median().item(), minimum))
 
 # %% ../nbs/52_training.ipynb #saving
 def _keep(run: _Run, done: int, folder: Path) -> None:
@@ -178,11 +179,11 @@ def _keep(run: _Run, done: int, folder: Path) -> None:
         "held_out_accuracy": run.log[-1]["accuracy"],
         "versions": versions(),
     }
-    save(run.snapshot(done), folder, record, run.lora, getattr(torch, recipe.store_as))
+    save(_snapshot(run, done), folder, record, run.lora, getattr(torch, recipe.store_as))
 
 
 def _evaluate(run: _Run, done: int, recent: Sequence[dict[str, float]], out: Path) -> None:
-    correct = answers(run.snapshot(done), run.data.held_out)["correct"]
+    correct = answers(_snapshot(run, done), run.data.held_out)["correct"]
     run.log.append(
         {"update": done, "accuracy": float(correct.mean()), **pd.DataFrame(recent).mean().to_dict()}
     )

@@ -14,15 +14,15 @@ test: $(READY)  ## Lint, types, the export check, every test and every notebook
 	PATH="$(CURDIR)/$(BIN):$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 
 lab: $(READY)  ## Open the tour in JupyterLab
-	$(BIN)/jupyter lab nbs/00_tour.ipynb
+	$(BIN)/jupyter lab nbs/0_start/00_tour.ipynb
 
 export: $(READY)  ## Write scit/ from the notebooks
 	$(BIN)/ruff format -q
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
 
-outputs: export  ## Run notebooks and store their outputs: make outputs NBS=nbs/25_engine.ipynb
-	PATH="$(CURDIR)/$(BIN):$$PATH" SCIT_PROGRESS=0 $(BIN)/jupyter execute --inplace $(or $(NBS),nbs/*.ipynb nbs/*/*.ipynb)
+outputs: export  ## Run notebooks and store their outputs: make outputs NBS=nbs/4_engine/30_engine.ipynb
+	PATH="$(CURDIR)/$(BIN):$$PATH" SCIT_PROGRESS=0 $(BIN)/jupyter execute --inplace $(or $(NBS),nbs/*/*.ipynb)
 	$(BIN)/nbdev-clean
 
 bench: $(READY)  ## The figures of docs/performance.md; needs an idle machine

@@ -3,7 +3,7 @@
 from configparser import ConfigParser
 from pathlib import Path
 
-from setuptools import setup
+from setuptools import find_packages, setup
 
 parser = ConfigParser(interpolation=None)
 parser.read_string(Path("settings.ini").read_text(encoding="utf-8"))
@@ -15,7 +15,7 @@ setup(
     description=settings["description"],
     install_requires=settings["requirements"].strip().splitlines(),
     extras_require={"dev": settings["dev_requirements"].strip().splitlines()},
-    packages=["scit", "scit.addition", "scit.experiments", "scit.data"],
+    packages=[*find_packages(include=["scit", "scit.*"]), "scit.experiments", "scit.data"],
     package_dir={"scit": "scit", "scit.experiments": "nbs/experiments", "scit.data": "data"},
     package_data={"scit": ["py.typed"], "scit.experiments": ["*.ipynb"], "scit.data": DATA},
     include_package_data=False,

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from scit.layout import pretrained
+from scit.checkpoints.folders import pretrained
+from scit.engine.scoring import AnswerTree
 from scit.models import LatentModel, codi_projection, published_format
 from scit.pairs import Pair, make_pairs
 from scit.patching import Patch
-from scit.scoring import AnswerTree
 
 GPT2, LLAMA = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TASK = "balls[P=10..40,B=10..40]"

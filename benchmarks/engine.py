@@ -17,8 +17,8 @@ from baseline import GPT2, LLAMA, batched, grid, stock
 from transformers.pytorch_utils import Conv1D
 
 from scit.engine import interchange
-from scit.kernels import PackedLinear
 from scit.models import LatentModel
+from scit.models.kernels import PackedLinear
 
 
 def matrix_rate() -> float:

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 import scit
-from scit.layout import empty_lm
+from scit.checkpoints.folders import empty_lm
 from scit.locations import bundled_models
 from scit.stats import bootstrap
 

@@ -20,6 +20,7 @@ from scit.battery import run_battery
 from scit.controls import decoded_controls, source_controls, summarise_replies
 from scit.corruption import corruption_scan
 from scit.engine import Engine
+from scit.engine.summaries import summarise, swapped
 from scit.geometry import cross_template_geometry, difference_ranks
 from scit.heads import head_pareto, head_scan, rank_heads, sites_of
 from scit.localization import (
@@ -31,15 +32,14 @@ from scit.localization import (
     suffix_windows,
 )
 from scit.models import Blind
+from scit.models.scratch import scratch_model
 from scit.narrowing import narrow, staircase
 from scit.pairs import Source
+from scit.pairs.tasks import get_task
 from scit.plots import AUXILIARY, CAPTIONS, TITLES, patch_entries, plot, plot_mechanism
 from scit.probes import mean_values, probe_directions, probe_scan
 from scit.readout import gradient_times_value, lens_tokens, logit_lens, readout_attention
 from scit.routing import field_corruption, field_routing, readout_stages, time_scan, truncation
-from scit.scratch import scratch_model
-from scit.summaries import summarise, swapped
-from scit.tasks import get_task
 
 PAIRS = make_pairs("balls", 8, seed=3)
 SELECTION = make_pairs("balls", 6, seed=4, exclude=PAIRS)

@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 
 from scit import InputError
-from scit.carrier_rules import judge
-from scit.evidence import Evidence
-from scit.verdicts import Thresholds
+from scit.rules.carrier_rules import judge
+from scit.rules.evidence import Evidence
+from scit.rules.verdicts import Thresholds
 
 GATE = {"clean (decoded)": 1, "clean oracle (decoded)": 1, "clean": 1}
 LATENT = GATE | {"latent kv": 1, "prompt kv": 0}

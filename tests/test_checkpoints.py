@@ -27,11 +27,11 @@ from tiny_checkpoints import (
 from scit import locations
 from scit.basics import InputError
 from scit.checkpoints import fingerprint, load
+from scit.checkpoints.folders import save
+from scit.checkpoints.weights import Weights
 from scit.engine import Engine
-from scit.layout import save
 from scit.models import Settled
-from scit.scratch import scratch_model, word_tokenizer
-from scit.weights import Weights
+from scit.models.scratch import scratch_model, word_tokenizer
 
 CODI = "codi.base_model.model."
 QUERY = CODI + "model.layers.1.self_attn.q_proj."

@@ -18,12 +18,12 @@ from tiny_checkpoints import (
     write_shards,
 )
 
-from scit import bases
 from scit.basics import InputError
+from scit.checkpoints import base_models as bases
 from scit.checkpoints import fingerprint, load
-from scit.layout import empty_lm, make_config, save
+from scit.checkpoints.folders import empty_lm, make_config, save
 from scit.locations import known_backbones, releases
-from scit.scratch import scratch_model
+from scit.models.scratch import scratch_model
 
 MAIN = "a" * 40
 GPT2, SIMCOT_1B = "openai-community/gpt2", "internlm/SIM_COT-LLaMA3-CODI-1B"

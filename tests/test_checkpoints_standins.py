@@ -12,8 +12,8 @@ from standins import GPT2, LAYOUTS, SMOL, write_standin
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from scit.checkpoints import load
+from scit.checkpoints.folders import make_config
 from scit.engine import Engine
-from scit.layout import make_config
 from scit.locations import known_backbones
 from scit.pairs import Pair
 from scit.patching import Patch

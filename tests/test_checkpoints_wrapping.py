@@ -20,10 +20,10 @@ from transformers import AutoModelForCausalLM
 
 from scit.basics import InputError
 from scit.checkpoints import load
+from scit.checkpoints.wrapping import wrap
 from scit.engine import interchange
 from scit.pairs import Pair
 from scit.patching import Patch
-from scit.wrapping import wrap
 
 
 def scores(model, patch):

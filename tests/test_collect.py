@@ -16,10 +16,10 @@ import pandas as pd
 import pytest
 
 from scit.basics import InputError, data_path
-from scit.cells import Cell, folder_name, scratch_folder, store, write_manifest
 from scit.collect import collect, gather
 from scit.grid import Grid, plan, read_cells, read_grid, run_grid
-from scit.parameters import write_notebook
+from scit.grid.cells import Cell, folder_name, scratch_folder, store, write_manifest
+from scit.grid.parameters import write_notebook
 from scit.results import read_result, write_table
 
 STORED = Path(__file__).parent / "fixtures" / "result-v1"

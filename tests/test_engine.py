@@ -13,11 +13,11 @@ from tokenizers import pre_tokenizers
 
 from scit import InputError, Pair, Patch, interchange, make_pairs
 from scit.engine import Engine
+from scit.engine.scoring import Sampling
 from scit.models import Blind, Settled
+from scit.models.scratch import scratch_model
 from scit.pairs import Source
-from scit.scoring import Sampling
-from scit.scratch import scratch_model
-from scit.tasks import get_task
+from scit.pairs.tasks import get_task
 
 FAMILIES = ["gpt2", "llama", "qwen2", "qwen3"]
 CLEAN = Patch(segment=None)

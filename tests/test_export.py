@@ -23,7 +23,7 @@ def test_the_export_is_in_sync_and_the_notebooks_are_clean(tmp_path):
         shutil.copy(ROOT / name, tmp_path / name)
     for command in ("nbdev-export", "nbdev-clean"):
         subprocess.run([Path(sys.executable).with_name(command)], cwd=tmp_path, check=True)
-    for pattern in ("scit/**/*.py", "nbs/*.ipynb", "nbs/[a-z]*/*.ipynb"):
+    for pattern in ("scit/**/*.py", "nbs/[!.]*/*.ipynb"):
         ours, fresh = sources(ROOT, pattern), sources(tmp_path, pattern)
         stale = [name for name in ours.keys() | fresh.keys() if ours.get(name) != fresh.get(name)]
         assert not stale, "run `make export`, and delete the module of a deleted notebook"
@@ -33,14 +33,16 @@ def test_a_notebook_imports_only_earlier_ones():
     places = {}
     for name, text in sources(ROOT, "scit/**/*.py").items():
         if home := re.search(r"File to edit: [./]*nbs/(\S+)\.ipynb", text):
-            places[name.removesuffix(".py").replace("/", ".")] = home[1].replace("addition/", "80/")
+            place = home[1].replace("addition", "9_grids/54")  # just before the command line
+            places[name.removesuffix(".py").replace("/", ".")] = place
     assert len(places) > 30
     for module, place in places.items():
         tree = ast.parse((ROOT / f"{module.replace('.', '/')}.py").read_text(encoding="utf-8"))
         for node in (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)):
             parent = module.split(".")[: -node.level] if node.level else []
             imported = ".".join([*parent, node.module or ""])
-            assert places.get(imported, "") < place, f"{module} imports {imported}"
+            home = places.get(imported) or places.get(f"{imported}.__init__", "")
+            assert home < place, f"{module} imports {imported}"
 
 
 def test_stored_outputs_hold_no_warning_widget_or_path():

@@ -8,11 +8,10 @@ from dataclasses import replace
 import nbformat
 import pytest
 
-from scit import identity
 from scit.basics import InputError, data_path, read_yaml
-from scit.cells import write_manifest
-from scit.grid import Grid, plan, read_cells, read_grid, run_grid, shares, visible_gpus
-from scit.parameters import write_notebook
+from scit.grid import Grid, identity, plan, read_cells, read_grid, run_grid, shares, visible_gpus
+from scit.grid.cells import write_manifest
+from scit.grid.parameters import write_notebook
 
 PARAMETERS = """
 %config InlineBackend.figure_format = "svg"

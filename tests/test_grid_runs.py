@@ -16,7 +16,7 @@ import pytest
 
 from scit.basics import InputError
 from scit.grid import Grid, plan, read_cells, run_grid, usable_cores
-from scit.parameters import write_notebook
+from scit.grid.parameters import write_notebook
 
 IMPORTS = "import json, os, subprocess, time\nfrom pathlib import Path"
 # A cell notes each start, writes half of its result, and waits while its `hold` file exists.
@@ -251,8 +251,10 @@ def test_an_own_task_is_found_by_the_kernel_and_joins_the_identity(tmp_path, mon
     monkeypatch.chdir(tmp_path)
     (tmp_path / "study").mkdir()
     module = tmp_path / "own_tasks.py"
-    module.write_text("from scit.tasks import get_task\nmine = get_task('coins')\n")
-    code = "from scit.tasks import get_task\nPath(out, 'square').write_text(get_task(task).name)"
+    module.write_text("from scit.pairs.tasks import get_task\nmine = get_task('coins')\n")
+    code = (
+        "from scit.pairs.tasks import get_task\nPath(out, 'square').write_text(get_task(task).name)"
+    )
     grid = grid_of(tmp_path / "study", code, "task = 'own_tasks:mine'")
     run_grid(grid, "out")
     assert squares("out") == ["own_tasks:mine"]

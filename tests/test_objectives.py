@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 
 from scit import Pair, Patch
-from scit.objectives import losses
-from scit.scratch import scratch_model
-from scit.tasks import get_task
+from scit.models.scratch import scratch_model
+from scit.pairs.tasks import get_task
+from scit.training.objectives import losses
 
 TASKS = [get_task(name) for name in ("balls", "three_hop", "balls")]
 PROBLEMS = [task.sample(random.Random(seed), "train") for seed, task in enumerate(TASKS)]

@@ -7,9 +7,9 @@ import pytest
 
 from scit.basics import InputError
 from scit.pairs import Pair, Source, complete, make_pairs, outside_support
-from scit.sources import canonical
-from scit.support import resolve_tasks
-from scit.tasks import TASKS, get_task
+from scit.pairs.sources import canonical
+from scit.pairs.support import resolve_tasks
+from scit.pairs.tasks import TASKS, get_task
 from scit.templates import Task
 
 

@@ -9,9 +9,9 @@ import torch
 
 import scit
 from scit import InputError, Pair, Thresholds
-from scit.digests import digest
-from scit.scratch import scratch_model
-from scit.tasks import get_task
+from scit.models.scratch import scratch_model
+from scit.pairs.tasks import get_task
+from scit.rules.digests import digest
 
 CALL = ("status", "segment", "component", "needs_hidden", "necessity")
 LATENT = ("active_carrier", "latent", "v", False, "full")

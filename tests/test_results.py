@@ -17,10 +17,10 @@ import pandas as pd
 import pytest
 
 from scit.basics import InputError
-from scit.bundles import replacing, settle, write_text
-from scit.digests import digest
-from scit.report import render_report
 from scit.results import check_out, read_result, save_result, write_table
+from scit.results.bundles import replacing, settle, write_text
+from scit.results.report import render_report
+from scit.rules.digests import digest
 from scit.table_files import read_parquet
 
 STORED = Path(__file__).parent / "fixtures" / "result-v1"
@@ -33,7 +33,7 @@ def verdict():
 
 @pytest.fixture
 def no_figures(monkeypatch):
-    monkeypatch.setattr("scit.report.render_report", lambda verdict: verdict.headline)
+    monkeypatch.setattr("scit.results.report.render_report", lambda verdict: verdict.headline)
 
 
 def contents(folder):
@@ -217,5 +217,5 @@ def test_a_report_below_the_gate_draws_no_patch(verdict):
 
 def test_results_and_collecting_need_no_torch():
     code = "import sys, scit.results; assert 'matplotlib' not in sys.modules\n"
-    code += "import scit.collect, scit.report; assert 'torch' not in sys.modules"
+    code += "import scit.collect, scit.results.report; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

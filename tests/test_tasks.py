@@ -9,7 +9,7 @@ import pytest
 
 from scit.basics import InputError
 from scit.pairs import make_pairs
-from scit.tasks import TASKS, get_task
+from scit.pairs.tasks import TASKS, get_task
 from scit.templates import Task, Template, stable_rank
 
 

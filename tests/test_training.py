@@ -13,13 +13,14 @@ from safetensors.torch import load_file
 from transformers import PreTrainedTokenizerFast
 
 import scit
-from scit import InputError, Patch, training
+from scit import InputError, Patch
+from scit.models.scratch import scratch_model
 from scit.pairs import outside_support
-from scit.preparation import training_data
-from scit.recipes import read_recipe, recipe_names
-from scit.scratch import scratch_model
-from scit.tasks import get_task
-from scit.training import train
+from scit.pairs.tasks import get_task
+from scit.training import loop as training
+from scit.training.loop import train
+from scit.training.preparation import training_data
+from scit.training.recipes import read_recipe, recipe_names
 
 SHORT = {"updates": 6, "batch_size": 4, "evaluate_every": 2, "evaluate_on": 2, "keep_every": 4}
 SMALL = SHORT | {"model": {"layers": 2, "width": 16, "heads": 2}, "steps": 2, "tasks": ["balls"]}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .domain import POSITIONS, PREFIXES, Array
-from ..kernels import linear
+from ..models.kernels import linear
 from ..stats import gram_cka
 
 # %% ../../nbs/addition/06_extractors.ipynb #strong

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from .domain import POSITIONS, SYMBOLS, Array
 from .protocol import Protocol
-from ..kernels import linear
+from ..models.kernels import linear
 
 # %% ../../nbs/addition/02_models.ipynb #uniform
 def _uniform(generators: list[torch.Generator], bound: float, *shape: int) -> nn.Parameter:

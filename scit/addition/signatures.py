@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .domain import POSITIONS, PREFIXES, Array
 from .models import Block, GRUs, Linear, Population, Transformers
-from ..kernels import ACTIVATIONS, PackedLinear
+from ..models.kernels import ACTIVATIONS, PackedLinear
 
 # %% ../../nbs/addition/04_signatures.ipynb #tree
 class _Tree:

@@ -232,6 +232,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                              'scit.audits.threshold_audit': ('5_rules/audits.html#threshold_audit', 'scit/audits.py'),
                              'scit.audits.tie_audit': ('5_rules/audits.html#tie_audit', 'scit/audits.py')},
             'scit.basics': { 'scit.basics.InputError': ('1_base/basics.html#inputerror', 'scit/basics.py'),
+                             'scit.basics.NotApplicable': ('1_base/basics.html#notapplicable', 'scit/basics.py'),
                              'scit.basics._Loader': ('1_base/basics.html#_loader', 'scit/basics.py'),
                              'scit.basics._Loader.construct_mapping': ('1_base/basics.html#_loader.construct_mapping', 'scit/basics.py'),
                              'scit.basics.atomic': ('1_base/basics.html#atomic', 'scit/basics.py'),

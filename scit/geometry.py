@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .basics import InputError
+from .basics import NotApplicable
 from .engine import Engine, as_engine
 from .engine.splicing import patched_state
 from .engine.summaries import NOT_CAUSAL, Model, mean_of, obstacles
@@ -41,7 +41,7 @@ def cross_template_geometry(model: Model, pairs: Sequence[Pair], carrier: Patch)
         p.source: p.sources["cross_template"].text for p in pairs if "cross_template" in p.sources
     }
     if len(twins) < 2:
-        raise InputError("This needs at least two pairs with a cross_template source.")
+        raise NotApplicable("This needs at least two pairs with a cross_template source.")
     sides = [mean_values(engine, list(texts)[:2000], carrier) for texts in (twins, twins.values())]
     for name, group in named_groups(engine.model.layers).items():
         first, second = (
@@ -92,5 +92,5 @@ def difference_ranks(model: Model, pairs: Sequence[Pair]) -> pd.DataFrame:
             row = mean_of(found[name]) | {"note": ""} if found else missing
             records.append({"segment": segment, "quantity": name, **row})
     if not any(record["n"] for record in records):
-        raise InputError(str(records[-1]["note"]))
+        raise NotApplicable(str(records[-1]["note"]))
     return pd.DataFrame(records).assign(evidence=NOT_CAUSAL)

@@ -11,7 +11,7 @@ from itertools import product
 
 import pandas as pd
 
-from .basics import InputError
+from .basics import NotApplicable
 from .engine import as_engine
 from .engine.summaries import COMPONENTS, SEGMENTS, STATES, Model, measure, stops, swapped, vary
 from .pairs import Pair
@@ -84,7 +84,9 @@ def suffix_windows(model: Model, pairs: Sequence[Pair], carrier: Patch) -> pd.Da
     """The last 0, 1, 2, ... latent entries, in the carrier's component and layers."""
     engine = as_engine(model)
     if (step := carrier.step_for(int(stops(engine, pairs).max()))) < 2:
-        raise InputError("There is no latent entry to take a suffix of; it takes two latent steps.")
+        raise NotApplicable(
+            "There is no latent entry to take a suffix of; it takes two latent steps."
+        )
     design = [
         ({"window": k, "state": state}, vary(carrier, segment="latent", window=k, hidden=hidden))
         for k, (state, hidden) in product(range(step), STATES.items())
@@ -96,7 +98,7 @@ def step_scan(model: Model, pairs: Sequence[Pair], carrier: Patch) -> pd.DataFra
     """The carrier, `h` and the newest latent entry, at every step that all pairs have."""
     engine = as_engine(model)
     if not engine.model.steps:
-        raise InputError("This model takes no latent steps, so there are none to scan.")
+        raise NotApplicable("This model takes no latent steps, so there are none to scan.")
     kinds = {state: vary(carrier, hidden=hidden) for state, hidden in STATES.items()}
     kinds["h only"] = HIDDEN
     kinds["newest entry"] = vary(carrier, segment="latent", window=1, hidden=False)
@@ -114,7 +116,7 @@ def stop_split(model: Model, pairs: Sequence[Pair]) -> pd.DataFrame:
     """Table 34's patches on all pairs, and on those with equal and with unequal stops."""
     engine, joint = as_engine(model), Patch(hidden=True)
     if not engine.model.stop:
-        raise InputError("This model has no stopping rule, so every pair's stops are equal.")
+        raise NotApplicable("This model has no stopping rule, so every pair's stops are equal.")
     patches = {"latent K/V + h": joint}
     patches |= {f"last {k} K/V + h": vary(joint, window=k) for k in (2, 1)}
     patches |= {f"latent {part} + h": vary(joint, component=COMPONENTS[part]) for part in "VK"}

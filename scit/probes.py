@@ -16,7 +16,7 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
-from .basics import InputError
+from .basics import NotApplicable
 from .engine import as_engine
 from .engine.summaries import NOT_CAUSAL, Model, mean_of, measure, set_apart, vary
 from .localization import named_groups
@@ -37,7 +37,7 @@ def mean_values(model: Model, prompts: Sequence[str], carrier: Patch) -> NDArray
         inside[:, : state.tail] &= carrier.segment != "latent"
         inside[:, state.tail :] &= carrier.segment != "prompt"
         if not inside.any(1).all():
-            raise InputError(
+            raise NotApplicable(
                 "The latent tail is empty at this step; use a later one, or the prompt."
             )
         weights = inside / inside.sum(1, keepdim=True)
@@ -58,7 +58,7 @@ def _numbers(sources: Sequence[Source]) -> dict[str, NDArray[Any]]:
             if np.isfinite(numbers := column.to_numpy(float)).all() and np.ptp(numbers):
                 found[str(name)] = numbers
     if not found:
-        raise InputError(
+        raise NotApplicable(
             "Probes need a numeric variable or answer that varies; these pairs have none."
         )
     return found
@@ -84,7 +84,9 @@ def _training(pairs: Sequence[Pair], selection_pairs: Sequence[Pair]) -> list[So
     sources = (pair.get(name) for pair in set_apart(selection_pairs, pairs) for name in pair.names)
     kept = list({s.text: s for s in sources if problem(s) not in tested}.values())[:2000]
     if len(kept) < 8:
-        raise InputError(f"Probes need 8 problems that are not tested, not {len(kept)}; add pairs.")
+        raise NotApplicable(
+            f"Probes need 8 problems that are not tested, not {len(kept)}; add pairs."
+        )
     return kept
 
 # %% ../nbs/6_battery/35_probes.ipynb #probe-scan

@@ -16,7 +16,7 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
-from .basics import InputError
+from .basics import InputError, NotApplicable
 from .engine import Engine, as_engine
 from .engine.summaries import NOT_CAUSAL, Model, mean_of, rate_of, set_apart, swapped, vary
 from .heads import rank_heads, sites_of
@@ -84,7 +84,7 @@ def lens_tokens(model: Model, prompts: Sequence[str], top: int = 5) -> NDArray[A
     """The likeliest token ids for each latent: [prompt, step, rank], and -1 past a stop."""
     engine, parts, states = as_engine(model), [], list[torch.Tensor]()
     if not (steps := engine.model.steps):
-        raise InputError("This model takes no latent steps, so the lens has nothing to read.")
+        raise NotApplicable("This model takes no latent steps, so the lens has nothing to read.")
     with engine.model.projection.register_forward_pre_hook(lambda _, x: states.append(x[0])):
         for start in range(0, len(prompts), 32):
             states.clear()

@@ -13,7 +13,7 @@ from itertools import product
 import numpy as np
 import pandas as pd
 
-from .basics import InputError
+from .basics import NotApplicable
 from .corruption import damage_regions, damaged
 from .engine import as_engine
 from .engine.summaries import SEGMENTS, STATES, Model, measure, stops, swapped, vary
@@ -29,7 +29,9 @@ def field_patches(pairs: Sequence[Pair], like: Patch = CLEAN) -> dict[str, Patch
 
 def _regions(pairs: Sequence[Pair], need_fields: bool = True) -> dict[str, Patch]:
     if not (fields := field_patches(pairs)) and need_fields:
-        raise InputError("These pairs name no prompt fields; give recipient_fields, or use a task.")
+        raise NotApplicable(
+            "These pairs name no prompt fields; give recipient_fields, or use a task."
+        )
     return {"latent tail": Patch(), "prompt prefix": Patch(segment="prompt")} | fields
 
 # %% ../nbs/6_battery/20_routing.ipynb #field-tokens
@@ -63,7 +65,7 @@ def time_scan(model: Model, pairs: Sequence[Pair]) -> pd.DataFrame:
     """K/V interchange of each segment, at every step that all pairs have."""
     engine = as_engine(model)
     if not engine.model.steps:
-        raise InputError("This model takes no latent steps, so there are none to scan.")
+        raise NotApplicable("This model takes no latent steps, so there are none to scan.")
     backs = range(stops(engine, pairs).min() - 1, -1, -1)
     design = [
         (

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Model', 'Design', 'STATES', 'COMPONENTS', 'SEGMENTS', 'NOT_CAUSAL', 'vary', 'rate_of', 'mean_of', 'per_pair',
-           'summarise', 'obstacles', 'measure', 'stops', 'swapped', 'set_apart']
+           'summarise', 'obstacles', 'measure', 'stops', 'swapped', 'set_apart', 'ready']
 
 # %% ../../nbs/4_engine/35_summaries.ipynb #imports
 from collections import defaultdict
@@ -17,12 +17,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from ..basics import InputError
+from ..basics import InputError, NotApplicable
 from . import Engine, as_engine
 from .sweeps import check_sweep
 from ..models import LatentModel
 from ..pairs import Pair
-from ..patching import CLEAN, Patch
+from ..patching import CLEAN, Patch, check_patch
 from ..stats import bootstrap, wilson
 
 # %% ../../nbs/4_engine/35_summaries.ipynb #vary
@@ -119,7 +119,7 @@ def measure(
     notes = obstacles(engine.model, pairs, (patch for cell in cells.values() for patch in cell))
     runnable = [patch for patch, note in notes.items() if not note]
     if any(notes.values()) and not any(patch.segment or patch.hidden for patch in runnable):
-        raise InputError(next(filter(None, notes.values())))
+        raise NotApplicable(next(filter(None, notes.values())))
     groups = run(engine, pairs, runnable).groupby("patch")
     for key, (first, *more) in cells.items():
         found: dict[str, Any] = {"n": 0, "note": notes[first]}
@@ -153,7 +153,15 @@ def set_apart(selection_pairs: Sequence[Pair], pairs: Sequence[Pair]) -> list[Pa
     scored = {(pair.recipient, pair.source) for pair in pairs}
     if kept := [pair for pair in selection_pairs if (pair.recipient, pair.source) not in scored]:
         return kept
-    raise InputError(
+    raise NotApplicable(
         "The selection pairs must differ from the pairs that are scored; "
         "make them with make_pairs(..., exclude=pairs)."
     )
+
+# %% ../../nbs/4_engine/35_summaries.ipynb #ready
+def ready(model: Model, pairs: Sequence[Pair], carrier: Patch) -> Engine:
+    """An engine for `model`, once it is known that the carrier fits it and the pairs run."""
+    engine = as_engine(model)
+    check_patch(carrier, engine.model.layers, engine.model.heads, engine.model.steps)
+    engine.interchange(pairs, [CLEAN])
+    return engine

@@ -14,7 +14,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from .basics import InputError
+from .basics import InputError, write_text
 from .battery.protocol import describe_run
 from .checkpoints import load
 from .controls import summarise_replies
@@ -26,7 +26,6 @@ from .pairs import Pair, complete, make_pairs
 from .patching import CLEAN, HIDDEN, Patch, layer_groups
 from .plots import plot
 from .plots.style import chart, curves
-from .results.bundles import write_text
 from .rules.verdicts import Thresholds
 from .table_files import write_table
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import pandas as pd
 
@@ -26,6 +26,7 @@ from ..pairs.support import Tasks, resolve_tasks
 from ..patching import CLEAN, HIDDEN, Patch
 from ..rules.carrier_rules import judge
 from ..rules.evidence import Evidence, Measure
+from ..rules.records import Provenance, pair_table
 from ..rules.verdicts import Thresholds, Verdict
 
 # %% ../../nbs/6_battery/55_protocol.ipynb #measured
@@ -245,7 +246,7 @@ def diagnose(
     gate = [Measure(patch, not limits.teacher_forced) for patch in (CLEAN, None)]
     record.extend([*gate, *map(Measure, GRID * full)], min(FIRST_LOOK, count) if quick else count)
     verdict, proposals = _settle(record, limits, quick, {}), dict[str, Patch]()
-    if full and (verdict.competence or 0) >= limits.competence:
+    if full and verdict.competent:
         verdict, proposals = _deepen(record, verdict, limits, given, seed, battery)
     elif full:
         record.not_run["battery"] = "No patch is interpreted below the competence gate."
@@ -253,4 +254,6 @@ def diagnose(
     about |= {"thresholds": asdict(limits), "n_used": max(record.reached.values())}
     about |= {"proposals": {k: asdict(p) for k, p in proposals.items()}, "not_run": record.not_run}
     example = {name: getattr(pairs[0], name) for name in ("recipient", "source", "candidates")}
-    return replace(verdict, about=about, example=example)
+    return replace(
+        verdict, about=cast(Provenance, about), example=example, pairs=pair_table(record.pairs)
+    )

@@ -12,7 +12,8 @@ from typing import Any
 
 from ..patching import CLEAN, HIDDEN, Patch
 from .evidence import Estimate, Evidence, Measure
-from .verdicts import Check, Thresholds, Verdict
+from .gate import Check, Thresholds
+from .verdicts import Verdict
 
 # %% ../../nbs/5_rules/15_carrier_rules.ipynb #ledger
 class _Ledger:

@@ -93,7 +93,7 @@ class Digest:
     @property
     def competent(self) -> bool:
         """Whether the model passes the gate, without which no patch is interpreted."""
-        return round((self.judge().competence or 0) - self.limits.competence, 9) >= 0
+        return self.judge().competent
 
     def family(self, family: str) -> dict[str, Mapping[str, Any]]:
         """The lines of a family with their baselines, if any ran and may be interpreted."""

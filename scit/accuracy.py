@@ -15,7 +15,7 @@ from .basics import InputError
 from .engine import Engine, as_engine, read_answer
 from .models import LatentModel
 from .pairs import MAX_PAIRS
-from .pairs.sources import canonical
+from .pairs.answers import canonical
 from .pairs.support import Tasks, resolve_tasks
 from .patching import Patch
 from .templates import Problem

@@ -21,7 +21,7 @@ from typing import Any
 
 from .basics import InputError, atomic
 from .pairs import MAX_PAIRS, Pair, Source
-from .pairs.sources import canonical
+from .pairs.answers import canonical, number
 from .templates import Problem
 
 # %% ../nbs/2_pairs/40_pair_files.ipynb #answer
@@ -42,7 +42,7 @@ def _plain_answer(text: str, decimal_comma: bool = False) -> str:
         )
     if decimal_comma and re.fullmatch(r"-?(\d+,\d+|[1-9]\d{0,2}(\.\d{3})+(,\d+)?)", text):
         text = text.replace(".", "").replace(",", ".")
-    return text if re.fullmatch(r"0\d+", text) else canonical(text)
+    return text if re.fullmatch(r"0\d+|.*[/ ].*", text) else number(text) or text
 
 # %% ../nbs/2_pairs/40_pair_files.ipynb #row
 @dataclass(frozen=True)
@@ -119,26 +119,26 @@ def _delimited_rows(path: Path, text: str, required: Sequence[str]) -> Iterator[
     delimiter, offset, header = _find_header(text, required)
     with _at(path):
         _require(columns := _columns(header), required)
-    number, rows = text.count("\n", 0, offset), {}
+    line, rows = text.count("\n", 0, offset), {}
     try:
         for cells in _records(text[offset:], delimiter):
-            number += 1
+            line += 1
             if any(cells) and [cell.lstrip("\ufeff") for cell in cells] != header:
-                rows[number] = cells
+                rows[line] = cells
     except csv.Error as error:
         raise InputError(
-            f"{path}, row {number + 1}: {error}. Close each quote, and double those inside a cell."
+            f"{path}, row {line + 1}: {error}. Close each quote, and double those inside a cell."
         ) from error
     named = max(index for index, cell in enumerate(header, 1) if cell)
     usual = max(len(header), min(map(len, rows.values()), default=0))
-    for number, cells in rows.items():
+    for line, cells in rows.items():
         if any(cells[named:]) or len(cells) > usual:
             raise InputError(
-                f"{path}, row {number}: there are more cells than column names. "
+                f"{path}, row {line}: there are more cells than column names. "
                 f"Put double quotes around any cell that holds {delimiter!r}."
             )
         by_column = dict(itertools.zip_longest(columns, cells, fillvalue=""))
-        yield _Row(f"{path}, row {number}", by_column, decimal_comma=delimiter == ";")
+        yield _Row(f"{path}, row {line}", by_column, decimal_comma=delimiter == ";")
 
 # %% ../nbs/2_pairs/40_pair_files.ipynb #json-rows
 _GAP = re.compile(r"[\s,\ufeff]*")

@@ -21,7 +21,7 @@ import pandas as pd
 from .basics import InputError, progress
 from .pair_files import read_questions
 from .pairs import Pair, Source
-from .pairs.sources import canonical
+from .pairs.answers import canonical
 from .pairs.support import Reader
 from .templates import Problem, Span
 

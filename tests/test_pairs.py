@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from scit.basics import InputError
-from scit.pairs import Pair, Source, complete, make_pairs, outside_support
-from scit.pairs.sources import canonical
+from scit.pairs import Pair, Source, complete, draw_pairs, make_pairs, outside_support
+from scit.pairs.answers import canonical
 from scit.pairs.support import resolve_tasks
 from scit.pairs.tasks import TASKS, get_task
 from scit.templates import Task
@@ -289,7 +289,47 @@ def test_complete_leaves_out_a_source_that_one_row_cannot_have():
         assert pair.names == ("recipient", "oracle") and len(pair.candidates) == 4
 
 
-@pytest.mark.parametrize("pairs, message", [([], "no pairs"), (own_pairs(1, 2), "have 3 in all")])
-def test_complete_needs_four_answers(pairs, message):
-    with pytest.raises(InputError, match=message):
-        complete(pairs)
+def test_complete_needs_pairs():
+    with pytest.raises(InputError, match="no pairs"):
+        complete([])
+
+
+def test_complete_drops_repeats_and_refuses_contradictions():
+    pairs = own_pairs(1, 3, 5)
+    assert complete(pairs * 30) == complete(pairs)
+    other = Pair(pairs[0].recipient, pairs[0].source, {"recipient": 1, "counterfactual": 9})
+    with pytest.raises(InputError, match="'2' and '9'"):
+        complete([*pairs, other])
+
+
+@pytest.mark.parametrize("padding", [{}, {"a": "maybe", "b": "7"}])
+def test_a_true_or_false_file_is_never_padded(padding):
+    labels = {"recipient": "True", "counterfactual": "False", **padding}
+    given = [Pair(f"{a} < 99?", f"{a} < 0?", labels) for a in range(16)]
+    for pair in complete(given):
+        assert pair.options == ("True", "False") == tuple(pair.candidates.values())
+        assert [pair.get(name).answer for name in ("random", "corruption")] == ["True", "False"]
+        assert len({pair.get(name).text for name in pair.names}) == 4
+
+
+@pytest.mark.parametrize("options", [2, 3])
+def test_a_task_with_few_answers_is_scored_on_those_alone(options):
+    task = Task(
+        name="remainder",
+        variables={"a": range(10, 50), "b": range(10, 50)},
+        program=lambda a, b: {"answer": "xyz"[(a + b) % options]},
+        template="{a} and {b}",
+    )
+    for pair in make_pairs(task, 16, candidates=12):
+        assert sorted(pair.options) == sorted(pair.candidates.values()) == list("xyz"[:options])
+        assert pair.get("corruption").answer != pair.candidates["recipient"]
+        for name in ("random", "donor", "partial_inputs"):
+            assert pair.get(name).answer != pair.candidates["counterfactual"]
+
+
+def test_a_recipient_recurs_only_when_the_task_has_no_more():
+    pairs = make_pairs("balls+books+coins", 256)
+    assert len({str(pair.recipient_values) for pair in pairs}) == 256
+    small = [p.recipient for p in draw_pairs("balls[P=2..9,B=2..9,C=1..4]", 5000, at_most=True)]
+    count = len(set(small))
+    assert len(set(small[:count])) >= count - 1 and count < len(small) < 5000

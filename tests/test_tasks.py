@@ -1,14 +1,17 @@
 """Tasks: labels against solvers that read only the prompt, splits, options and bad definitions."""
 
+import hashlib
 import json
 import random
 import re
 import sys
+from types import SimpleNamespace
 
 import pytest
 
-from scit.basics import InputError
+from scit.basics import InputError, NotApplicable
 from scit.pairs import make_pairs
+from scit.pairs.support import own_tasks, resolve_tasks, unseen_problems
 from scit.pairs.tasks import TASKS, get_task
 from scit.templates import Task, Template, stable_rank
 
@@ -71,11 +74,33 @@ def list_filter_sum(text):
     return sum(x for x in items if (x > threshold if "greater" in text else x < threshold))
 
 
+def compare(text):
+    red, blue, lost = numbers(text)
+    return "yes" if red - lost > blue else "no"
+
+
+def chain(text):
+    value = numbers(text)[0]
+    for verb, operand in re.findall(r"(plus|times|add |multiply by |[+*]= )(\d+)", text):
+        value = value + int(operand) if verb[0] in "pa+" else value * int(operand)
+    return value % 13
+
+
+def hops(text):
+    listed = re.search(r": ([A-J ]+) from", text)
+    roads = dict(zip("ABCDEFGHIJ", listed[1].split(), strict=True)) if listed else {}
+    roads |= dict(re.findall(r"(\w) leads to (\w)", text))
+    town = re.search(r"(?:from|Start at) (\w)", text)[1]
+    for _ in range(numbers(text)[0]):
+        town = roads[town]
+    return town
+
+
 SOLVERS = dict.fromkeys(["balls", "books", "coins", "three_hop"], tally) | {
     solver.__name__: solver
     for solver in (
         *(conditional, entity_lookup, relation_chain, graph_path, finite_state),
-        *(fixed_rule, expression_tree, list_filter_sum),
+        *(fixed_rule, expression_tree, list_filter_sum, compare, chain, hops),
     )
 }
 
@@ -86,10 +111,11 @@ def variants(name):
     yield from (task.with_options(support=support) for support in task.supports)
     yield from (task.with_options(holdout=holdout) for holdout in task.holdouts)
     yield task.with_options(prefix=True)
+    yield from (task.with_options(depth=depth) for depth in (1, 2, 9) if task.depths)
 
 
 def test_every_task_has_a_solver():
-    assert set(SOLVERS) == set(TASKS) and len(TASKS) == 12
+    assert set(SOLVERS) == set(TASKS) and len(TASKS) == 15
 
 
 @pytest.mark.parametrize("name", TASKS)
@@ -117,9 +143,8 @@ def test_traces_are_true_arithmetic(name):
         problem = task.sample(rng)
         assert len(problem.steps) >= 2
         for a, sign, b, c in re.findall(r"(\d+) ([-+*]) (\d+) = (\d+)", "|".join(problem.steps)):
-            assert {"+": int(a) + int(b), "-": int(a) - int(b), "*": int(a) * int(b)}[sign] == int(
-                c
-            )
+            exact = {"+": int(a) + int(b), "-": int(a) - int(b), "*": int(a) * int(b)}[sign]
+            assert (exact % 13 if name == "chain" else exact) == int(c)
 
 
 @pytest.mark.parametrize("name", TASKS)
@@ -135,9 +160,10 @@ def test_vocabulary_covers_every_problem(name):
         text = " ".join([problem.prompt, *problem.steps, problem.answer])
         assert vocabulary.issuperset(words(text))
         assert max(numbers(text), default=0) <= task.largest_number
-        assert 25 <= len(words(problem.prompt)) + len(numbers(problem.prompt)) <= 70
+        length = len(words(problem.prompt)) + len(numbers(problem.prompt))
+        assert (12 if task.depths else 25) <= length <= 70
         answers.add(problem.answer)
-    assert len(answers) >= 4
+    assert answers == set(task.options) if task.options else len(answers) >= 4
 
 
 @pytest.mark.parametrize(
@@ -169,7 +195,9 @@ def test_a_fifth_is_held_out_in_every_variant(name):
     drawn = [task.sample(rng).variables for _ in range(1000)]
     held = [task.held_out(variables) for variables in drawn]
     assert 0.14 < sum(held) / 1000 < 0.26
-    for other in (other for other in variants(name) if other.holdout == 0.2):
+    for other in (
+        other for other in variants(name) if (other.holdout, other.depth) == (0.2, task.depth)
+    ):
         assert [other.held_out(variables) for variables in drawn[:100]] == held[:100]
     for _ in range(100):
         assert task.held_out(task.sample(rng, "held_out").variables)
@@ -240,6 +268,11 @@ def test_the_ways_to_set_a_range_agree():
         ("balls[prefix=maybe]", "true or false"),
         ("balls[P=12..2]", "lowest first"),
         ("balls[P=5]", "two whole numbers"),
+        ("balls[depth=2]", "no option 'depth'"),
+        ("chain[depth=0]", "from 1 to 32"),
+        ("chain[depth=2.5]", "whole number"),
+        ("chain[depth=true]", "whole number"),
+        ("hops[depth=10]", "from 1 to 9"),
         ("balls[wide]", "Cannot read"),
         ("balls[support=wide", "Cannot read"),
         ("balls[support=wide,support=far]", "each option once"),
@@ -299,6 +332,14 @@ def test_own_task_is_imported_from_a_string_and_never_from_a_description(tmp_pat
         ({"variables": {"a": range(3), "b": []}}, "at least one value"),
         ({"carried": ["z"]}, "no variable 'z'"),
         ({"intermediate": "z"}, "uses 'z'"),
+        ({"program": {"answer": lambda a, z: a}}, "uses 'z'"),
+        ({"program": {"sum": lambda a, b: a + b}}, "uses 'answer'"),
+        ({"program": {"answer": lambda c: c, "c": lambda a, b: a}}, "c must come before"),
+        ({"program": {"answer": 3}}, "must be a function"),
+        ({"program": {"answer": lambda **all: 3}}, "plain parameters"),
+        ({"program": {"a": lambda b: b + 20, "answer": lambda a: a}}, "not the a drawn"),
+        ({"options": ["yes", "no"]}, "its options are: yes, no"),
+        ({"options": "yes"}, "two or more"),
     ],
 )
 def test_bad_definition(change, message):
@@ -316,3 +357,85 @@ def test_braces_and_angle_brackets_that_mark_nothing_are_text():
     text = template.fill({"a": "{b}"})
     assert text == "Is {b} < 3 in {1, 2}?"
     assert text[slice(*template.spans({"a": "{b}"})["y"])] == "< 3 in {1, 2}"
+
+
+RELEASED = {  # What version 0.1.0, whose programs were plain functions, gives for the same draws.
+    "balls": "e72456a68619",
+    "books": "67c505128e3d",
+    "coins": "bde98c2291c4",
+    "three_hop": "5064d81fd9b5",
+    "conditional": "a94faba50c1d",
+    "entity_lookup": "ae095a75d97e",
+    "relation_chain": "4ac98c4dfead",
+    "graph_path": "9aaed26eb617",
+    "finite_state": "fc6b87138ba6",
+    "fixed_rule": "d88534bd28ba",
+    "expression_tree": "6bf3879ba000",
+    "list_filter_sum": "d2d1fd2886b0",
+}
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_problems_are_those_of_the_release(name):
+    task, rng, seen = get_task(name), random.Random(0), []
+    kinds = [task.with_options(rendering=rendering) for rendering in task.wordings]
+    for one in kinds + [task.with_options(support=support) for support in task.supports]:
+        for split in ["train", "held_out"] * 50:
+            p = one.sample(rng, split)
+            seen.append([p.prompt, p.answer, p.steps, p.variables, p.values, p.fields])
+    digest = hashlib.sha256(json.dumps(seen, sort_keys=True).encode()).hexdigest()
+    assert digest[:12] == RELEASED[name]
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_setting_the_intermediate_gives_the_oracles_answer(name):
+    task, rng = get_task(name), random.Random(0)
+    for _ in range(100):
+        own, donor = task.sample(rng), task.sample(rng)
+        for value in task.causal_model.computed:
+            assert task.solve(own.variables, {value: own.values[value]}) == own.values
+        oracle = task.problem({**own.variables, **{v: donor.variables[v] for v in task.carried}})
+        if oracle and task.intermediate:
+            setting = {task.intermediate: oracle.values[task.intermediate]}
+            assert task.solve(own.variables, setting)["answer"] == oracle.values["answer"]
+
+
+def test_interventions_start_from_what_the_prompt_shows():
+    task, variables = get_task("balls"), {"P": 5, "B": 8, "C": 2}  # 7 red, 8 blue, gives 2
+    assert set(task.causal_model.inputs) == {"A", "B", "C"}
+    answers = {name: task.solve(variables, {name: 4})["answer"] for name in "ABCP"}
+    assert answers == {"A": 4 - 2 + 8, "B": 5 + 4, "C": 7 - 4 + 8, "P": 4 + 8}
+    with pytest.raises(InputError, match="no value 'Z'"):
+        task.solve(variables, {"Z": 1})
+
+
+def test_a_plain_function_has_no_interventions():
+    task = Task("plain", {"a": range(9)}, lambda a: {"answer": a + 1}, "{a}")
+    assert task.causal_model is None and task.problem({"a": 2}).answer == "3"
+    with pytest.raises(NotApplicable, match="mapping"):
+        task.solve({"a": 2}, {"a": 1})
+
+
+def trained_on(*specs):
+    return SimpleNamespace(trained_on=[get_task(spec).describe() for spec in specs])
+
+
+@pytest.mark.parametrize("asked", ["balls", "balls[holdout=0.9]", "coins[P=2..40,holdout=0.5]"])
+def test_unseen_problems_were_trained_on_in_no_wording(asked):
+    specs, rng = ["balls", "books[holdout=0.05]"], random.Random(0)
+    tasks = list(map(get_task, specs))
+    seen = {str(task.sample(rng, "train").variables) for task in tasks for _ in range(5000)}
+    problems = unseen_problems(asked, 100, model=trained_on(*specs))
+    assert len(problems) == 100 and not seen & {str(p.variables) for p in problems}
+
+
+def test_nothing_unseen_is_said_at_once():
+    with pytest.raises(InputError, match="trained on all"):
+        unseen_problems("balls[holdout=0.2]", 100, model=trained_on("balls[holdout=0]"))
+
+
+def test_a_bare_name_takes_the_depth_and_wording_of_training():
+    model = trained_on("chain[depth=2,rendering=words]", "books")
+    specs = [task.spec for task in resolve_tasks("chain+chain[depth=3]+coins", model)]
+    assert specs == ["chain[depth=2,rendering=words]", "chain[depth=3]", "coins"]
+    assert [task.spec for task in own_tasks(model)] == [specs[0], "books"]

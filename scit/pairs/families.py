@@ -4,19 +4,20 @@
 
 # %% auto #0
 __all__ = ['three_hop', 'conditional', 'entity_lookup', 'ROOMS', 'relation_chain', 'graph_path', 'finite_state', 'fixed_rule',
-           'expression_tree', 'list_filter_sum', 'FAMILIES']
+           'expression_tree', 'list_filter_sum', 'compare', 'FAMILIES', 'roads', 'hop']
 
 # %% ../../nbs/2_pairs/10_families.ipynb #imports
 import itertools
 from collections.abc import Callable, Sequence
 
-from ..templates import Task, Values, question, scaled_supports
+from ..templates import Formula, Task, Values, question, scaled_supports
 
 # %% ../../nbs/2_pairs/10_families.ipynb #three-hop
 three_hop = Task(
     name="three_hop",
     variables={"P": range(2, 22), "B": range(2, 22), "C": range(1, 10), "D": range(1, 10)},
-    program=lambda P, B, C, D: {"A": P + C, "Q": P + D, "answer": P + D + B},
+    given=lambda P, B, C, D: {"A": P + C},
+    program={"P": lambda A, C: A - C, "Q": lambda P, D: P + D, "answer": lambda Q, B: Q + B},
     template=question(
         "<initial_clause>Alice has {A} red balls and {B} blue balls.</initial_clause> "
         "<transfer_clause>She gives away {C} red balls.</transfer_clause> "
@@ -30,15 +31,20 @@ three_hop = Task(
 )
 
 # %% ../../nbs/2_pairs/10_families.ipynb #conditional-program
-def _conditional(A: int, B: int, C: int, T: int) -> Values | None:
-    P, test, sign = (A - C, ">", "-") if A > T else (A + C, "<=", "+")
-    return {"test": test, "sign": sign, "P": P, "answer": P + B} if P >= 0 else None
+def _transferred(A: int, sign: str, C: int) -> int | None:
+    P = A - C if sign == "-" else A + C
+    return P if P >= 0 else None
 
 # %% ../../nbs/2_pairs/10_families.ipynb #conditional
 conditional = Task(
     name="conditional",
     variables={"A": range(10, 22), "B": range(2, 22), "C": range(1, 10), "T": range(10, 22)},
-    program=_conditional,
+    program={
+        "test": lambda A, T: ">" if A > T else "<=",
+        "sign": lambda test: "-" if test == ">" else "+",
+        "P": _transferred,
+        "answer": lambda P, B: P + B,
+    },
     template=question(
         "<initial_clause>Alice has {A} red balls and {B} blue balls.</initial_clause> "
         "<rules><condition>If she has more than {T} red balls,</condition> she gives away {C} "
@@ -56,9 +62,9 @@ _PEOPLE = ("Alice", "Bob", "Carol", "David", "Emma", "Frank")
 _ROWS = (1, 2, 3, 4)
 
 
-def _entity_lookup(people: Sequence[str], position: int, **counts: int) -> Values:
+def _entries(people: Sequence[str], position: int, **counts: int) -> Values:
     names = dict(zip(("name_1", "name_2", "name_3", "name_4"), people, strict=True))
-    return {**names, "person": people[position - 1], "answer": counts[f"count_{position}"]}
+    return {**names, "person": people[position - 1]}
 
 # %% ../../nbs/2_pairs/10_families.ipynb #entity
 _COUNTS = [f"count_{i}" for i in _ROWS]
@@ -67,7 +73,11 @@ entity_lookup = Task(
     name="entity_lookup",
     variables={"people": list(itertools.permutations(_PEOPLE, 4)), "position": _ROWS}
     | dict.fromkeys(_COUNTS, range(10, 40)),
-    program=_entity_lookup,
+    given=_entries,
+    program={
+        "position": lambda people, person: people.index(person) + 1 if person in people else None,
+        "answer": Formula(lambda position, *counts: counts[position - 1], ["position", *_COUNTS]),
+    },
     template=question(
         f"<lookup_table>{_ENTRIES}</lookup_table>", "How many coins does {person} have?"
     ),
@@ -85,11 +95,9 @@ ROOMS = (
 _HOLDERS, _KEYS = _PEOPLE[:4], ("red", "blue", "green", "black")
 
 
-def _relation_chain(person: str, keys: Sequence[str], **rooms: str) -> Values | None:
-    if len(set(rooms.values())) < len(rooms):
-        return None
-    held = dict(zip(_HOLDERS, keys, strict=True))
-    return {**held, "key": held[person], "answer": rooms[held[person]]}
+def _holders(person: str, keys: Sequence[str], **rooms: str) -> Values | None:
+    distinct = len(set(rooms.values())) == len(rooms)
+    return dict(zip(_HOLDERS, keys, strict=True)) if distinct else None
 
 
 def _relation_wording(holds: str, opens: str, between: str, query: str) -> str:
@@ -104,7 +112,11 @@ relation_chain = Task(
     name="relation_chain",
     variables={"person": _HOLDERS, "keys": list(itertools.permutations(_KEYS))}
     | dict.fromkeys(_KEYS, ROOMS),
-    program=_relation_chain,
+    given=_holders,
+    program={
+        "key": lambda person, keys: keys[_HOLDERS.index(person)],
+        "answer": Formula(lambda key, *rooms: rooms[_KEYS.index(key)], ["key", *_KEYS]),
+    },
     template={
         "original": _relation_wording(
             "{} has the {} key", "The {} key opens the {}", ". ", "Which room can {person} open?"
@@ -121,15 +133,24 @@ relation_chain = Task(
 _TOWNS = "ABCDEFGH"
 
 
-def _graph_path(start: str, ring: Sequence[str]) -> Values:
-    roads = dict(zip(("A", *ring), (*ring, "A"), strict=True))
-    return {**roads, "middle": roads[start], "answer": roads[roads[start]]}
+def roads(start: str, ring: Sequence[str]) -> Values:
+    """Where each town leads, if `ring` lists the others in their order after A."""
+    return dict(zip(("A", *ring), (*ring, "A"), strict=True))
+
+
+def hop(town: str, ring: Sequence[str]) -> str:
+    """The next town."""
+    return roads(town, ring)[town]
 
 # %% ../../nbs/2_pairs/10_families.ipynb #graph
 graph_path = Task(
     name="graph_path",
     variables={"start": _TOWNS, "ring": list(itertools.permutations(_TOWNS[1:]))},
-    program=_graph_path,
+    given=roads,
+    program={
+        "middle": lambda start, ring: hop(start, ring),
+        "answer": lambda middle, ring: hop(middle, ring),
+    },
     template=question(
         f"<edges>{' '.join(f'{town} leads to {{{town}}}.' for town in _TOWNS)}</edges> "
         "<start_clause>Start at {start}.</start_clause>",
@@ -145,10 +166,8 @@ _COLOURS = ("red", "blue", "green", "white", "black")
 _CELLS = [f"{button}_{colour}" for button in "XY" for colour in _COLOURS]
 
 
-def _finite_state(start: str, first: str, second: str, **buttons: Sequence[str]) -> Values:
-    table = dict(zip(_CELLS, (*buttons["X"], *buttons["Y"]), strict=True))
-    middle = table[f"{first}_{start}"]
-    return {**table, "middle": middle, "answer": table[f"{second}_{middle}"]}
+def _press(colour: str, button: str, X: Sequence[str], Y: Sequence[str]) -> str:
+    return (X if button == "X" else Y)[_COLOURS.index(colour)]
 
 
 def _button(name: str) -> str:
@@ -159,7 +178,11 @@ finite_state = Task(
     name="finite_state",
     variables={"start": _COLOURS, "first": "XY", "second": "XY"}
     | dict.fromkeys(("X", "Y"), list(itertools.permutations(_COLOURS))),
-    program=_finite_state,
+    given=lambda X, Y, **others: dict(zip(_CELLS, (*X, *Y), strict=True)),
+    program={
+        "middle": Formula(_press, ["start", "first", "X", "Y"]),
+        "answer": Formula(_press, ["middle", "second", "X", "Y"]),
+    },
     template=question(
         f"<rules>{_button('X')} {_button('Y')}</rules> <start_clause>The lamp is {{start}}."
         "</start_clause> <inputs>Press {first}, then {second}.</inputs>",
@@ -191,16 +214,18 @@ def _rule_holdouts() -> dict[str, Callable[[Values], bool]]:
     return {name: among(chosen) for name, chosen in held.items()}
 
 # %% ../../nbs/2_pairs/10_families.ipynb #rule
-def _fixed_rule(start: int, first: str, second: str) -> Values | None:
-    middle = start + _MOVES[first]
-    answer = middle + _MOVES[second]
-    return {"middle": middle, "answer": answer} if min(middle, answer) >= 0 else None
+def _move(counter: int, move: str) -> int | None:
+    moved = counter + _MOVES[move]
+    return moved if moved >= 0 else None
 
 
 fixed_rule = Task(
     name="fixed_rule",
     variables={"start": range(2, 98), "first": list(_MOVES), "second": list(_MOVES)},
-    program=_fixed_rule,
+    program={
+        "middle": Formula(_move, ["start", "first"]),
+        "answer": Formula(_move, ["middle", "second"]),
+    },
     template=question(
         "<rules>Move up adds 1, move down takes away 1, and stay changes nothing.</rules> "
         "<start_clause>The counter is at {start}.</start_clause> "
@@ -218,7 +243,11 @@ fixed_rule = Task(
 expression_tree = Task(
     name="expression_tree",
     variables={"a": range(2, 22), "b": range(2, 22), "c": range(2, 8), "d": range(2, 8)},
-    program=lambda a, b, c, d: {"left": a + b, "right": c * d, "answer": a + b + c * d},
+    program={
+        "left": lambda a, b: a + b,
+        "right": lambda c, d: c * d,
+        "answer": lambda left, right: left + right,
+    },
     template=question(
         "<input_bindings>Let <left_inputs>a = {a}, b = {b}</left_inputs>, <right_inputs>c = {c}, "
         "d = {d}</right_inputs>.</input_bindings> "
@@ -232,13 +261,13 @@ expression_tree = Task(
 )
 
 # %% ../../nbs/2_pairs/10_families.ipynb #list-program
-def _list_filter_sum(comparison: str, threshold: int, **items: int) -> Values | None:
-    keep = [x > threshold if comparison == "greater" else x < threshold for x in items.values()]
-    if not any(keep):
-        return None
-    a, b, c, d = (x * kept for x, kept in zip(items.values(), keep, strict=True))
-    terms = {"term_1": a, "term_2": b, "term_3": c, "term_4": d, "kept": tuple(keep)}
-    return {**terms, "sum_2": a + b, "sum_3": a + b + c, "answer": a + b + c + d}
+def _kept(comparison: str, threshold: int, *items: int) -> tuple[bool, ...] | None:
+    kept = tuple(x > threshold if comparison == "greater" else x < threshold for x in items)
+    return kept if any(kept) else None
+
+
+def _term(row: int) -> Formula:
+    return Formula(lambda kept, item: item * kept[row - 1], ["kept", f"item_{row}"])
 
 # %% ../../nbs/2_pairs/10_families.ipynb #list
 _ITEMS = [f"item_{i}" for i in _ROWS]
@@ -246,7 +275,13 @@ list_filter_sum = Task(
     name="list_filter_sum",
     variables={"comparison": ("greater", "less"), "threshold": range(2, 15)}
     | dict.fromkeys(_ITEMS, range(1, 16)),
-    program=_list_filter_sum,
+    program={
+        "kept": Formula(_kept, ["comparison", "threshold", *_ITEMS]),
+        **{f"term_{row}": _term(row) for row in _ROWS},
+        "sum_2": lambda term_1, term_2: term_1 + term_2,
+        "sum_3": lambda sum_2, term_3: sum_2 + term_3,
+        "answer": lambda sum_3, term_4: sum_3 + term_4,
+    },
     template=question(
         "<value_bindings>The numbers are {item_1}, {item_2}, {item_3} and {item_4}."
         "</value_bindings> <rules>Keep only those {comparison} than {threshold}.</rules>",
@@ -260,6 +295,24 @@ list_filter_sum = Task(
     carried=("comparison", "threshold"),
     intermediate="kept",
     supports=scaled_supports(["threshold", *_ITEMS]),
+)
+
+# %% ../../nbs/2_pairs/10_families.ipynb #compare
+compare = Task(
+    name="compare",
+    variables={"P": range(2, 22), "B": range(2, 22), "C": range(1, 10)},
+    given=lambda P, B, C: {"A": P + C} if P != B else None,
+    program={"P": lambda A, C: A - C, "answer": lambda P, B: "yes" if P > B else "no"},
+    template=question(
+        "<initial_clause>Alice has {A} red balls and {B} blue balls.</initial_clause> "
+        "<transfer_clause>She gives away {C} red balls.</transfer_clause>",
+        "Does she have more red than blue now?",
+    ),
+    steps=("{A} - {C} = {P}", "{P} > {B} : {answer}"),
+    options=("yes", "no"),
+    carried=("P", "C"),
+    intermediate="P",
+    supports=scaled_supports(["P", "B"], ["C"]),
 )
 
 # %% ../../nbs/2_pairs/10_families.ipynb #all

@@ -39,7 +39,8 @@ from scit.locations import (
     weight_files,
 )
 from ..locations import fingerprint as fingerprint
-from ..models import MAX_STEPS, LatentModel, StopRule, published_format
+from ..models import MAX_STEPS, LatentModel, published_format
+from ..models.steps import StopRule
 
 # %% ../../nbs/3_models/55_checkpoints.ipynb #device
 def choose_device(device: str | torch.device | None) -> torch.device:

@@ -25,8 +25,9 @@ from transformers.utils import logging
 
 from ..basics import InputError, atomic, progress
 from .weights import Weights
-from ..models import Blind, Format, LatentModel, Settled, codi_projection
+from ..models import Blind, Format, LatentModel
 from ..models.backbones import check_architecture
+from ..models.steps import from_data, to_data
 
 # %% ../../nbs/3_models/40_folders.ipynb #lora
 def lora_update(down: Tensor, up: Tensor, alpha: float, transposed: bool) -> Tensor:
@@ -84,7 +85,7 @@ def pretrained(backbone: str, revision: str | None = None, added: int = 0) -> tu
         ) from error
 
 # %% ../../nbs/3_models/40_folders.ipynb #tensors
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def _tensors(model: LatentModel, lora: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -107,12 +108,13 @@ def save(
     dtype: torch.dtype | None = None,
 ) -> None:
     """Write a checkpoint. `lora` has an adapted model's alpha, and its backbone if public."""
-    folder, lora, projected = Path(folder), lora or {}, type(model.projection) is not nn.Identity
-    if projected and set(model.projection.state_dict()) != set(codi_projection(1).state_dict()):
+    folder, lora = Path(folder), lora or {}
+    if to_data(model.projection) is None:
         raise InputError(
-            "Only CODI's projection, or none, can be saved; build it with codi_projection."
+            "A latent step of your own is code, and cannot be saved; keep its state_dict "
+            "yourself, and give the step to scit.wrap."
         )
-    if model.stop and not isinstance(model.stop, Settled):
+    if model.stop and to_data(model.stop) is None:
         raise InputError(
             "A stopping rule of your own is code; save without it, and set it after loading."
         )
@@ -121,8 +123,8 @@ def save(
         "format_version": FORMAT_VERSION,
         "steps": model.steps,
         "format": asdict(model.format),
-        "projection": projected,
-        "stop": asdict(model.stop) if isinstance(model.stop, Settled) else None,
+        "latent": to_data(model.projection),
+        "stop": to_data(model.stop),
         "blind": [asdict(rule) for rule in model.blind],
         "trained_on": list(model.trained_on),
         "record": dict(record or {}),
@@ -246,7 +248,7 @@ def read_about(folder: Path) -> dict[str, Any]:
         raise InputError(
             f"{folder / 'scit.json'} is damaged ({error}); copy the checkpoint again."
         ) from error
-    if version != FORMAT_VERSION:
+    if version not in (1, FORMAT_VERSION):
         raise InputError(
             f"{folder} has format version {version}, not {FORMAT_VERSION}; upgrade scit."
         )
@@ -271,7 +273,8 @@ def _weights(
         lm = empty_lm(make_config(about["config"], folder), dtype)
         tokenizer = Tokenizer.from_buffer((folder / "tokenizer.json").read_bytes())
         targets = dict(lm.named_parameters())
-    projection = codi_projection(lm.config.hidden_size) if about["projection"] else nn.Identity()
+    older = {"kind": "codi", "width": lm.config.hidden_size} if about.get("projection") else None
+    projection = from_data(older or about.get("latent") or {"kind": "identity"})
     targets |= dict(projection.named_parameters("projection"))
     fill(targets, weights, weights.shapes, folder, adapters)
     return lm.requires_grad_(False), tokenizer, projection.requires_grad_(False).eval()
@@ -293,7 +296,7 @@ def open_folder(
         ]
         return LatentModel(
             *(lm, tokenizer, Format(**text), about["steps"], projection),
-            stop=Settled(**about["stop"]) if about["stop"] else None,
+            stop=from_data({"kind": "settled", **about["stop"]}) if about["stop"] else None,
             blind=tuple(blind),
             name=folder.resolve().name,
             trained_steps=about["steps"],

@@ -15,8 +15,9 @@ from torch import nn
 
 from ..basics import InputError
 from .base_models import Base, baseline, unpack_tokenizer
-from ..models import Format, LatentModel, StopRule
+from ..models import Format, LatentModel
 from ..models.backbones import check_architecture
+from ..models.steps import StopRule
 
 # %% ../../nbs/3_models/60_wrapping.ipynb #unwrap
 @torch.no_grad()

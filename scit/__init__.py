@@ -22,6 +22,8 @@ _HOMES = {
     "Sampling": "engine.scoring",
     "Thresholds": "rules.verdicts",
     "diagnose": "battery.protocol",
+    "Experiment": "battery",
+    "Chart": "battery",
     "train": "training.loop",
     "wrap": "checkpoints.wrapping",
     "read_pairs": "pair_files",

@@ -280,8 +280,11 @@ def train(recipe: str, out: Path, device: str | None, overwrite: bool, **options
 def _slurm(settings: Sequence[str]) -> dict[str, Any] | None:
     if malformed := [setting for setting in settings if "=" not in setting]:
         raise InputError(f"--slurm takes NAME=VALUE, not {malformed[0]!r}.")
-    pairs = (setting.split("=", 1) for setting in settings)
-    return {name: int(value) if value.isdecimal() else value for name, value in pairs} or None
+    options: dict[str, str] = {}
+    for name, value in (setting.split("=", 1) for setting in settings):
+        repeatable = name in ("setup", "teardown", "srun_args") and name in options
+        options[name] = f"{options[name]}\n{value}" if repeatable else value
+    return options or None
 
 
 def _summarise(cells: Sequence["Cell"], listed: Sequence[str] = ("failed",)) -> None:

@@ -121,7 +121,7 @@ def test_a_grid_runs_collects_and_knows_what_is_done(capsys):
 
 
 def test_a_failed_cell_makes_the_exit_status_one(capsys):
-    from scit.grid.parameters import write_notebook
+    from notebook_files import write_notebook
 
     write_notebook(Path("mine.ipynb"), "x = 1", "1 / x")
     Path("grid.yaml").write_text("notebook: mine.ipynb\naxes:\n  x: [0, 1]\n")

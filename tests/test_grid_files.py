@@ -3,15 +3,18 @@
 import json
 import os
 import shutil
+import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import nbformat
 import pytest
+from notebook_files import write_notebook
 
 from scit.basics import InputError, data_path, read_yaml
-from scit.grid import Grid, identity, plan, read_cells, read_grid, run_grid, shares, visible_gpus
+from scit.grid import Grid, identity, plan, read_cells, read_grid, run_grid
 from scit.grid.cells import write_manifest
-from scit.grid.parameters import write_notebook
+from scit.grid.executors import shares, slurm_options, visible_gpus
 
 PARAMETERS = """
 %config InlineBackend.figure_format = "svg"
@@ -107,7 +110,7 @@ def test_values_mean_what_they_look_like(folder, name, typed, meant):
         ("axes: {size: [{n: 1, seed: 1}]}", "several parameters"),
         ("axes: {n: [1], size: {big: {n: 2}}}", "both set `n`"),
         ("axes: {n: [1]}\nparameters: {n: 2}", "both a fixed parameter and an axis"),
-        ("axes:\n  n: [1]\n  n: [2]", "set twice"),
+        ("axes:\n  n: [1]\n  n: [2]", 'duplicate key "n"'),
         ("axes: {n: [1", "Cannot read"),
     ],
 )
@@ -163,7 +166,7 @@ def test_labelled_groups_are_crossed_with_lists(folder):
     ]
 
 
-def test_identity_follows_sources_and_version_but_not_outputs(folder, monkeypatch):
+def test_identity_follows_sources_but_not_outputs(folder):
     first = identity_of(folder)
     notebook = nbformat.read(folder / "own.ipynb", 4)
     notebook.cells[0].outputs = [nbformat.v4.new_output("stream", text="hello")]
@@ -173,8 +176,55 @@ def test_identity_follows_sources_and_version_but_not_outputs(folder, monkeypatc
     notebook.cells[0].source += "\nimport math"
     nbformat.write(notebook, folder / "own.ipynb")
     edited = identity_of(folder)
-    monkeypatch.setattr(identity, "__version__", "99")
-    assert len({first, edited, identity_of(folder), identity_of(folder, n=65)}) == 4
+    assert len({first, edited, identity_of(folder, n=65)}) == 3
+
+
+def test_identity_follows_an_edit_to_the_library(folder, monkeypatch):
+    first, files = identity_of(folder), identity.resources.files
+    copy = shutil.copytree(files("scit"), folder.parent / "library")
+    monkeypatch.setattr(identity, "resources", SimpleNamespace(files=lambda _: copy))
+    assert identity_of(folder) == first
+    with (copy / "rules" / "carrier_rules.py").open("a") as source:
+        source.write("FLOOR = 0.7\n")
+    assert identity_of(folder) != first
+
+
+def test_an_own_task_is_checked_without_touching_this_process(folder):
+    (folder / "words.py").write_text("NAME = 'coins'")
+    source = "import scit, words\nprint('[hello', end='')\nmine = scit.get_task(words.NAME)"
+    (folder / "mine.py").write_text(source)
+    path, first = list(sys.path), identity_of(folder, task="mine:mine")
+    assert sys.path == path and not {"mine", "words"} & set(sys.modules)
+    (folder / "words.py").write_text("NAME = 'books' # another")
+    assert identity_of(folder, task="mine:mine") != first
+    (folder / "words.py").write_text("NAME = 1 / 0")
+    with pytest.raises(InputError, match="ZeroDivisionError"):
+        identity_of(folder, task="mine:mine")
+
+
+@pytest.mark.parametrize(
+    ("name", "typed", "meant"),
+    [
+        (
+            "setup",
+            "module load cuda\n[ -f env ] && . env",
+            ["module load cuda", "[ -f env ] && . env"],
+        ),
+        ("setup", "[module load cuda, source env]", ["module load cuda", "source env"]),
+        ("setup", ["module load cuda"], ["module load cuda"]),
+        ("srun_args", "--cpu-bind=none -v", ["--cpu-bind=none", "-v"]),
+        ("use_srun", "False", False),
+        ("exclusive", "true", True),
+        ("exclusive", "user", "user"),
+        ("exclusive", "false", None),
+        ("additional_parameters", "{licenses: matlab}", {"licenses": "matlab"}),
+        ("time", "90", 90),
+        ("time", "1:30:00", "1:30:00"),
+        ("nodelist", "gpu[1-4]", "gpu[1-4]"),
+    ],
+)
+def test_slurm_options_get_the_type_that_submitit_expects(name, typed, meant):
+    assert slurm_options({name: typed}).get(name) == meant
 
 
 @pytest.mark.parametrize(
@@ -295,8 +345,8 @@ def test_a_store_is_read_only_if_it_is_ours(folder):
 def test_a_folder_with_other_results_is_refused(folder):
     (folder / "report.html").write_text("a verdict")
     grid = Grid("own.ipynb", folder=folder)
-    with pytest.raises(InputError, match="--overwrite"):
-        run_grid(grid, folder)
+    with pytest.raises(InputError, match="scit did not write it"):
+        run_grid(grid, folder, overwrite=True)
     with pytest.raises(InputError, match="Not a directory"):
         run_grid(replace(grid, parameters={"n": 1}), folder / "report.html")
 

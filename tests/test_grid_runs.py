@@ -13,10 +13,11 @@ from dataclasses import replace
 import nbformat
 import psutil
 import pytest
+from notebook_files import write_notebook
 
 from scit.basics import InputError
-from scit.grid import Grid, plan, read_cells, run_grid, usable_cores
-from scit.grid.parameters import write_notebook
+from scit.grid import Grid, plan, read_cells, run_grid
+from scit.grid.executors import usable_cores
 
 IMPORTS = "import json, os, subprocess, time\nfrom pathlib import Path"
 # A cell notes each start, writes half of its result, and waits while its `hold` file exists.
@@ -94,10 +95,11 @@ def test_a_killed_grid_resumes_and_leaves_no_kernel(tmp_path):
         wait_for(lambda: not any(map(alive, pids)))
     assert [cell.status for cell in plan(grid, out)] == ["done", "missing"]
     (tmp_path / "hold-3").unlink()
-    (out / ".scratch" / "left-by-a-power-cut").mkdir()
+    (out / ".scratch" / f"{'a' * 16}-{'b' * 8}").mkdir()  # left by a power cut
+    (out / ".scratch" / "my-notes").mkdir()
     assert run_grid(grid, out) == run_grid(grid, out) == read_cells(out)
     assert squares(out) == ["4", "9"] and starts(tmp_path) == ["2", "3", "3"]
-    assert not list(out.glob(".scratch/*-*"))
+    assert [path.name for path in out.glob(".scratch/*-*")] == ["my-notes"]
 
 
 def test_ctrl_c_returns_only_when_the_kernel_is_gone(tmp_path):
@@ -135,8 +137,10 @@ def test_failed_cells_keep_their_error_and_are_tried_again(tmp_path):
     kept = nbformat.read(raised.folder / "notebook.ipynb", 4)
     assert kept.cells[-1].outputs[-1].evalue == "too even" and read_cells(out) == cells
     (tmp_path / "mended").touch()
+    (raised.folder / "notes.txt").write_text("mine")
     mended = run_grid(replace(grid, axes={"x": [2, 3]}), out)
     assert squares(out) == ["4", "9"] and mended[1] == done
+    assert [path.read_text() for path in out.glob("cells/*.kept.*/*")] == ["mine"]
 
 
 def test_a_killed_worker_shows_as_failed(tmp_path):
@@ -237,7 +241,7 @@ def test_text_stays_text(tmp_path):
 def test_kernels_get_their_share_of_the_machine(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setattr("scit.grid.usable_cores", lambda: 6)
+    monkeypatch.setattr("scit.grid.executors.usable_cores", lambda: 6)
     code = """
 share = os.environ["CUDA_VISIBLE_DEVICES"], os.environ["OMP_NUM_THREADS"]
 Path(out, "square").write_text(" ".join(share))
@@ -262,6 +266,30 @@ def test_an_own_task_is_found_by_the_kernel_and_joins_the_identity(tmp_path, mon
     assert plan(grid, "out")[0].status == "missing"
 
 
+# Runs task 0 of an array here, and loses task 1 as a failed node would.
+SBATCH = """#!/bin/sh
+cp "$1" submitted.sh
+SLURM_JOB_ID=70 SLURM_ARRAY_JOB_ID=70 SLURM_ARRAY_TASK_ID=0 bash submitted.sh >task.log 2>&1 &
+echo Submitted batch job 70
+"""
+SACCT = "#!/bin/sh\nprintf 'JobID|State|NodeList\\n70_0|RUNNING|a\\n70_1|NODE_FAIL|b\\n'"
+
+
+def test_a_pretend_slurm_gets_its_options_and_a_lost_task_fails(tmp_path, monkeypatch):
+    for name, script in {"sbatch": SBATCH, "srun": "#!/bin/sh\nexit 1", "sacct": SACCT}.items():
+        (tmp_path / name).write_text(script)
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setattr("submitit.Job._results_timeout_s", 0)
+    monkeypatch.chdir(tmp_path)
+    grid = grid_of(tmp_path, "Path(out, 'square').write_text(os.environ['SAID'])", x=[2, 3])
+    options = {"setup": "export SAID='by setup'", "use_srun": "false", "exclusive": "true"}
+    done, lost = run_grid(grid, "out", executor="slurm", slurm=options)
+    assert done.status == "done" and squares("out") == ["by setup"]
+    assert "70_1 ended early" in lost.error and read_cells("out") == [done, lost]
+    assert "#SBATCH --exclusive\n" in (tmp_path / "submitted.sh").read_text()
+
+
 slurm = pytest.mark.skipif(
     not (os.environ.get("SCIT_TEST_SLURM") and shutil.which("sbatch")),
     reason="submits real jobs: set SCIT_TEST_SLURM=1 where sbatch works",
@@ -270,7 +298,7 @@ slurm = pytest.mark.skipif(
 
 @slurm
 def test_slurm_runs_a_job_array(tmp_path, monkeypatch):
-    monkeypatch.setattr("scit.grid.MAX_ARRAY", 2)
+    monkeypatch.setattr("scit.grid.executors.MAX_ARRAY", 2)
     grid, out = grid_of(tmp_path, SQUARE + "assert x != 4", x=[2, 3, 4]), tmp_path / "o u't"
     with pytest.raises(InputError, match="Slurm did not take"):
         run_grid(grid, out, executor="slurm", slurm={"partition": "no-such-partition"})

@@ -20,7 +20,7 @@ from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
-from ..basics import InputError, atomic
+from ..basics import InputError, replacing, settle, write_text
 
 # %% ../../nbs/9_grids/15_cells.ipynb #cell
 FORMAT = 1
@@ -82,12 +82,14 @@ def write_manifest(out: Path, cells: Sequence[Cell], fingerprints: dict[str, str
     listed = [
         describe(replace(cell, status="missing", error=None, provenance={})) for cell in cells
     ]
-    with atomic(out / MANIFEST) as scratch:
-        scratch.write_text(json.dumps({"format": FORMAT, "cells": listed, "hashes": fingerprints}))
+    content = {"format": FORMAT, "cells": listed, "hashes": fingerprints}
+    with replacing(out, overwrite=True) as stage:
+        write_text(json.dumps(content), stage / MANIFEST)
 
 # %% ../../nbs/9_grids/15_cells.ipynb #read-manifest
 def read_manifest(out: Path) -> tuple[list[Cell], dict[str, str]]:
     """The cells and file fingerprints listed in `out`. Both are empty for a new folder."""
+    settle(out)
     try:
         record = _read_record(out / MANIFEST)
         listed = [c | {"folder": out / "cells" / Path(c["folder"]).name} for c in record["cells"]]
@@ -124,22 +126,43 @@ def scratch_folder(cell: Cell) -> Iterator[Path]:
 # %% ../../nbs/9_grids/15_cells.ipynb #sweep
 def sweep(out: Path) -> None:
     """Delete the scratch folders that nobody is working in."""
-    for scratch in (out / ".scratch").glob("*-*"):
+    for scratch in (out / ".scratch").glob("[0-9a-f]" * 16 + "-" + "[0-9a-f]" * 8):
         lock = FileLock(scratch.parent / "locks" / scratch.name.partition("-")[0], timeout=0)
         with suppress(Timeout), lock:
             shutil.rmtree(scratch, ignore_errors=True)
 
+# %% ../../nbs/9_grids/15_cells.ipynb #clear
+def _clear(folder: Path) -> None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        record = _read_record(folder / RECORD)
+        sizes = record["files"] | {EXECUTED: record.get("notebook_size")}
+        for path in sorted(folder.rglob("*"), reverse=True):
+            name = path.relative_to(folder).as_posix()
+            if path.is_dir():
+                with suppress(OSError):
+                    path.rmdir()
+            elif _bookkeeping(path) or sizes.get(name, -1) in (None, path.stat().st_size):
+                path.unlink()
+        (folder / RECORD).unlink()
+        folder.rmdir()
+    if folder.exists():
+        folder.rename(folder.with_name(f"{folder.name}.kept.{uuid.uuid4().hex[:8]}"))
+
+
+def _bookkeeping(path: Path) -> bool:
+    return path.name in (".scit-files.json", ".scit.lock")
+
 # %% ../../nbs/9_grids/15_cells.ipynb #store
 def store(cell: Cell, scratch: Path) -> None:
     """Turn `scratch` into the folder of `cell`, unless that already holds a finished result."""
-    results = [p for p in sorted(scratch.rglob("*")) if p.is_file() and p != scratch / EXECUTED]
+    results = [p for p in sorted(scratch.rglob("*")) if p.is_file() and not _bookkeeping(p)]
     sizes = {path.relative_to(scratch).as_posix(): path.stat().st_size for path in results}
-    record = {"format": FORMAT, **describe(cell), "files": sizes}
-    (scratch / RECORD).write_text(json.dumps(record, indent=1))
+    record = {"format": FORMAT, **describe(cell), "notebook_size": sizes.pop(EXECUTED, 0)}
+    (scratch / RECORD).write_text(json.dumps(record | {"files": sizes}, indent=1))
     for path in filter(Path.is_file, scratch.rglob("*")):
         with path.open("rb") as file:
             os.fsync(file.fileno())
     if refresh(cell).status != "done":
-        shutil.rmtree(cell.folder, ignore_errors=True)
+        _clear(cell.folder)
         cell.folder.parent.mkdir(exist_ok=True)
         scratch.rename(cell.folder)

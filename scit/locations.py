@@ -174,7 +174,7 @@ def locate(model: str | Path, revision: str | None = None) -> Location:
 OWN_FILES = ("scit.json", "model.safetensors", "tokenizer.json")
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt", "tokenizer.model"),
+    *("vocab.json", "merges.txt", "tokenizer.model", "chat_template.jinja"),
 )
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 _SHARD = re.compile(r"-(\d{1,6})-of-(\d{1,6})(?=\.\w+$)")

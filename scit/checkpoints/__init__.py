@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..basics import InputError
 from scit.checkpoints.base_models import (
@@ -24,6 +24,7 @@ from scit.checkpoints.base_models import (
     named_base,
 )
 from .folders import Public, open_folder, read_about
+from .instruct import named_step, soft_thinker
 from .published import ADDED_TOKENS, Contents, build, survey
 from .weights import Weights
 from scit.locations import (
@@ -79,6 +80,8 @@ class _Request:
     dtype: str | torch.dtype | None
     stop: StopRule | None
     style: str | None
+    latent: nn.Module | None
+    cue: str | None
 
     def __post_init__(self) -> None:
         _dtype(self.dtype, self.device, {})
@@ -110,7 +113,10 @@ def _public(adapter: dict[str, Any], asked: _Request) -> Public:
 
 # %% ../../nbs/3_models/55_checkpoints.ipynb #own
 def _own(where: Location, asked: _Request) -> LatentModel:
-    asked.refuse(("backbone", "lora_alpha", "style"), f"{where.name} records its own settings")
+    asked.refuse(
+        ("backbone", "lora_alpha", "style", "latent", "cue"),
+        f"{where.name} records its own settings",
+    )
     folder = where.fetch("scit.json").parent
     adapter = read_about(folder).get("adapter") or {}
     paths = {file: where.fetch(file) for file in OWN_FILES if file in where.files}
@@ -128,11 +134,14 @@ def _own(where: Location, asked: _Request) -> LatentModel:
 def _check_arguments(asked: _Request, where: Location, layout: str) -> None:
     if where.release and layout != releases()[where.release]["layout"]:
         raise InputError(f"This is not the published {where.name}; rename its folder.")
-    if layout == "plain":
-        reason = f"{where.name} is an ordinary language model (scit.wrap can give it latent steps)"
-        asked.refuse(("lora_alpha", "stop", *(("steps",) if asked.steps else ())), reason)
+    if layout == "plain" and asked.latent is not None:
+        asked.refuse(("style",), "a model that thinks in soft tokens is given a cue")
         return
-    asked.refuse(("style",), f"{where.name} was trained on one answer format")
+    if layout == "plain":
+        reason = f"{where.name} is an ordinary language model (latent soft gives it latent steps)"
+        asked.refuse(("lora_alpha", "stop", "cue", *(("steps",) if asked.steps else ())), reason)
+        return
+    asked.refuse(("style", "latent", "cue"), f"{where.name} was trained on one answer format")
     if layout == "coconut":
         asked.refuse(("lora_alpha",), f"{where.name} has no LoRA adapters")
     if asked.steps is None and not where.release:
@@ -180,7 +189,9 @@ def _foreign(where: Location, asked: _Request) -> LatentModel:
     alpha = asked.lora_alpha or preset.get("lora_alpha", 32)
     dtype = _dtype(asked.dtype, asked.device, contents.used)
     lm, projection = build(weights, contents, base, alpha, dtype, asked.device, where.name)
-    if contents.layout == "plain":
+    if asked.latent is not None:
+        model = soft_thinker(lm, base, asked.steps, asked.latent.to(asked.device), asked.cue)
+    elif contents.layout == "plain":
         model = baseline(lm, base, asked.style)
     else:
         text = published_format(contents.layout, contents.shape[0], base.end, base.bos)
@@ -219,6 +230,9 @@ def load(
     stop: StopRule | None = None,
     style: str | None = None,
     revision: str | None = None,
+    latent: str | nn.Module | None = None,
+    cue: str | None = None,
+    noise_seed: int = 0,
 ) -> LatentModel:
     """Open a bundled model, a Hub repository, a folder or a weight file.
 
@@ -226,11 +240,16 @@ def load(
     `steps` is the most that are taken. An ordinary language model has no latent steps, and its
     `style` is "answer_only" or "scratchpad".
     """
-    asked = _Request(backbone, steps, lora_alpha, choose_device(device), dtype, stop, style)
+    step = None if latent is None else named_step(latent)
+    asked = _Request(
+        backbone, steps, lora_alpha, choose_device(device), dtype, stop, style, step, cue
+    )
     where = locate(model, revision)
     opened = (_own if is_own(where) else _foreign)(where, asked)
     opened.lm.requires_grad_(False)
     opened.projection.requires_grad_(False)
     origin = {"revision": where.commit, "checkpoint_hash": checkpoint_hash(where)}
     settings = {k: v for k, v in {**opened.settings, **origin}.items() if v is not None}
-    return replace(opened, name=where.name, stop=stop or opened.stop, settings=settings)
+    return replace(
+        opened, name=where.name, stop=stop or opened.stop, settings=settings, seed=noise_seed
+    )

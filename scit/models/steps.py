@@ -254,6 +254,6 @@ def to_data(part: Any) -> dict[str, Any] | None:
 # %% ../../nbs/3_models/12_steps.ipynb #from-data
 def from_data(data: Mapping[str, Any]) -> Any:
     """The step or stop that `to_data` described, with fresh weights."""
-    made = codi_projection if data["kind"] == "codi" else _KINDS[data["kind"]][0]
+    made: Any = codi_projection if data["kind"] == "codi" else _KINDS[data["kind"]][0]
     arguments = {k: tuple(v) if isinstance(v, list) else v for k, v in data.items() if k != "kind"}
     return made(**arguments)

@@ -8,7 +8,7 @@ __all__ = ['read_answer', 'Engine', 'as_engine', 'interchange', 'decode']
 # %% ../../nbs/4_engine/30_engine.ipynb #imports
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,9 @@ def _candidates(pair: Pair, source: str) -> tuple[list[str], int]:
 
 # %% ../../nbs/4_engine/30_engine.ipynb #frame
 _PATCH_COLUMNS: dict[str, Any] = {
-    **{field.name: object for field in fields(Patch) if field.name not in ("step", "direction")},
+    **dict.fromkeys("segment component layers heads hidden source sites window".split(), object),
+    **dict.fromkeys(("field", "back", "resume", "write", "latents", "tokens"), object),
+    "key": str,
     **{"hidden": bool, "resume": bool, "back": int, "window": "Int64", "label": str, "target": str},
 }
 

@@ -45,6 +45,11 @@ class State:
         latent = (slots >= self.tail) & (slots < self.tail + self.entries[:, None])
         return latent | (slots < self.prompt_lengths[:, None])
 
+    def prompt_slots(self) -> Tensor:
+        """Which slots hold the prompt, [batch, slot]."""
+        slots = torch.arange(self.keys[0].shape[2], device=self.entries.device)
+        return slots < self.prompt_lengths[:, None]
+
     def at(self, step: int | Tensor) -> "State":
         """The same rollouts paused at `step`, which may differ by row."""
         return replace(self, entries=torch.zeros_like(self.stops) + step - 1)

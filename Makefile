@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
 
-.PHONY: run test lab export outputs bench findings simcot-model
+.PHONY: run test lab export outputs bench site findings simcot-model
 
 run: $(READY)  ## A verdict on the bundled model; pass options as ARGS="--full"
 	@$(BIN)/scit run $(ARGS)
@@ -14,7 +14,7 @@ test: $(READY)  ## Lint, types, the export check, every test and every notebook
 	PATH="$(CURDIR)/$(BIN):$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 
 lab: $(READY)  ## Open the tour in JupyterLab
-	$(BIN)/jupyter lab nbs/0_start/00_tour.ipynb
+	$(BIN)/jupyter lab nbs/0_start/10_tour.ipynb
 
 export: $(READY)  ## Write scit/ from the notebooks
 	$(BIN)/ruff format -q
@@ -25,6 +25,9 @@ outputs: export  ## Run notebooks and store their outputs: make outputs NBS=nbs/
 	PATH="$(CURDIR)/$(BIN):$$PATH" SCIT_PROGRESS=0 $(BIN)/jupyter execute --inplace $(or $(NBS),nbs/*/*.ipynb)
 	$(BIN)/nbdev-clean
 
+site: $(READY)  ## The book and the API reference, in _site/; needs Quarto
+	$(BIN)/python book/build.py
+
 bench: $(READY)  ## The figures of docs/performance.md; needs an idle machine
 	for name in engine verdict heads addition; do $(BIN)/python benchmarks/$$name.py || exit; done
 
@@ -34,17 +37,19 @@ gpt2 := verdicts beside_paper $(addprefix battery_tables_,truncation fields laye
 gpt2-simcot := $(gpt2)
 training-path := verdicts localization trace log
 carrier-map := verdicts carrier_split localization controls reach first_log
-convergence := runs pairs inclusion gates conditions contrasts ordered_prediction architectures \
-	core_summary carry_summary paper
 STUDIES ?= calibration gpt2 gpt2-simcot training-path carrier-map convergence
 
 findings: $(STUDIES:%=findings-%)  ## Rerun studies, resumably: make findings STUDIES=calibration
 
 findings-%: $(READY)
-	$(BIN)/scit $(if $(filter convergence,$*),convergence,grid $*) --out outputs/$*
+	$(BIN)/scit grid $* --out outputs/$*
 	mkdir -p outputs/findings/$*
 	cp $(patsubst %,outputs/$*/tables/%.csv,$($*)) outputs/findings/$*/
 	$(MAKE) outputs NBS=nbs/findings/$(*:-simcot=).ipynb
+
+findings-convergence: $(READY)
+	$(BIN)/python -c "from scit.addition.follow_ups import write_findings as w; w('outputs/convergence', 'outputs/findings/convergence')"
+	$(MAKE) outputs NBS=nbs/findings/convergence.ipynb
 
 findings-gpt2-simcot: simcot-model
 

@@ -20,7 +20,7 @@ _HOMES = {
     "decode": "engine",
     "Engine": "engine",
     "Sampling": "engine.scoring",
-    "Thresholds": "rules.verdicts",
+    "Thresholds": "rules.gate",
     "diagnose": "battery.protocol",
     "Experiment": "battery",
     "Chart": "battery",

@@ -1,0 +1,105 @@
+"""Render the README, the manual, every notebook and an API reference into _site/, with nbdev.
+
+nbdev would hide each exported cell behind its signature. Here the code is the text of the book, so
+the pages are rendered from a copy without directives, and the signatures get a page of their own.
+"""
+
+import inspect
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from functools import reduce
+from pathlib import Path
+
+import nbformat
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+from ruamel.yaml import YAML
+
+import scit
+
+ROOT = Path(__file__).parents[1]
+PROJECT = """[project]
+name = "scit"
+version = "{}"
+
+[tool.nbdev]
+nbs_path = "pages"
+doc_path = "_site"
+custom_sidebar = true
+"""
+
+
+def copy_chapters(pages: Path) -> None:
+    for path in ROOT.glob("nbs/[!._]*/*.ipynb"):
+        notebook = nbformat.read(path, 4)
+        for cell in notebook.cells:
+            cell.source = re.sub(r"(?m)^#\| (export|default_exp).*\n?", "", cell.source)
+        notebook.cells = [cell for cell in notebook.cells if cell.source.strip()]
+        (copy := pages / path.relative_to(ROOT)).parent.mkdir(parents=True, exist_ok=True)
+        nbformat.write(notebook, copy)
+
+
+def copy_manual(pages: Path) -> None:
+    (pages / "docs").mkdir()
+    for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        title, _, text = path.read_text(encoding="utf-8").partition("\n")
+        name = path.relative_to(ROOT).as_posix().replace("README", "index")
+        text = f'---\ntitle: "{title.lstrip("# ")}"\n---\n{text.replace("README.md", "index.md")}'
+        (pages / name).write_text(text, encoding="utf-8")
+    shutil.copy(ROOT / "LICENSE", pages)
+
+
+def public_names() -> dict[str, list[str]]:
+    """The top-level names, and every function and class that the manual shows, by module."""
+    manual = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("docs/*.md"))
+    names = set(re.findall(r"\bscit\.(\w+(?:\.\w+)+)", manual))
+    for module, imported in re.findall(r"from scit\.([\w.]+) import ([\w, ]+)", manual):
+        names |= {f"{module}.{name.strip()}" for name in imported.split(",")}
+    found = {"scit": list(scit.__all__)}
+    for name in sorted(names):
+        *path, last = name.split(".")
+        home = reduce(getattr, path, scit)
+        if inspect.ismodule(home) and hasattr(getattr(home, last), "__qualname__"):
+            found.setdefault(home.__name__, []).append(last)
+    return found
+
+
+def write_reference(pages: Path) -> None:
+    cells = [
+        new_markdown_cell("# API reference\n\n> Every name that the manual shows."),
+        new_code_cell("#| hide\nimport scit\nfrom nbdev.showdoc import show_doc"),
+    ]
+    for module, names in public_names().items():
+        cells.append(new_markdown_cell(f"## `{module}`"))
+        cells += [new_code_cell(f"show_doc({module}.{name})") for name in names]
+    kernel = {"name": "python3", "display_name": "python3", "language": "python"}
+    nbformat.write(new_notebook(cells=cells, metadata={"kernelspec": kernel}), pages / "api.ipynb")
+
+
+def write_sidebar(pages: Path) -> None:
+    def section(title: str, pattern: str) -> dict[str, object]:
+        paths = sorted(pages.glob(pattern))
+        return {"section": title, "contents": [p.relative_to(pages).as_posix() for p in paths]}
+
+    folders = sorted(path.name for path in (pages / "nbs").iterdir())
+    book = [section(name.split("_")[-1].capitalize(), f"nbs/{name}/*.ipynb") for name in folders]
+    contents = ["index.md", book[0], section("Manual", "docs/*.md"), "api.ipynb", *book[1:]]
+    sidebar = {"contents": [*contents, "CHANGELOG.md"], "collapse-level": 1}
+    YAML().dump({"website": {"sidebar": sidebar}}, pages / "sidebar.yml")
+
+
+if __name__ == "__main__":
+    if not shutil.which("quarto"):
+        sys.exit("This needs Quarto: activate an environment with conda-forge's `quarto`.")
+    with tempfile.TemporaryDirectory() as scratch:
+        pages = Path(scratch, "pages")
+        for step in (copy_chapters, copy_manual, write_reference, write_sidebar):
+            step(pages)
+        shutil.copy(ROOT / "book" / "_quarto.yml", pages)
+        Path(scratch, "pyproject.toml").write_text(PROJECT.format(scit.__version__))
+        subprocess.run([Path(sys.executable).with_name("nbdev-docs")], cwd=scratch, check=True)
+        shutil.rmtree(ROOT / "_site", ignore_errors=True)
+        shutil.move(Path(scratch, "_site"), ROOT / "_site")
+    print(f"Open {ROOT / '_site' / 'index.html'}")

@@ -193,7 +193,7 @@ class Maker:
                 self.cross.append(other)
 
     def options(self, problem: Problem) -> Sequence[str]:
-        return getattr(problem, "options", ()) or self.few_answers
+        return problem.options or self.few_answers
 
     def couples(self, rng: random.Random) -> Iterator[tuple[Problem, Problem] | None]:
         """Recipients with their oracles, without end; None for each failed attempt."""

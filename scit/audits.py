@@ -9,14 +9,17 @@ __all__ = ['Results', 'NEEDS_RERUN', 'AUDITS', 'threshold_audit', 'competence_au
 # %% ../nbs/5_rules/25_audits.ipynb #imports
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from .patching import Patch
+from .rules.carrier_rules import SEGMENTS, WHOLE, called
 from .rules.digests import Changes, Digest, changed, digest
-from .rules.verdicts import Thresholds, Verdict
+from .rules.verdicts import Verdict
 from .stats import wilson
 
 # %% ../nbs/5_rules/25_audits.ipynb #input
@@ -26,32 +29,14 @@ Results = Iterable[Verdict | Digest]
 def _digests(results: Results) -> list[Digest]:
     return [one if isinstance(one, Digest) else digest(one.rows, one.about) for one in results]
 
-# %% ../nbs/5_rules/25_audits.ipynb #sides
-def _same_path(verdict: Verdict, limits: Thresholds) -> bool:
-    for check in verdict.checks:
-        if check.step <= 3 and check.deciding and check.value is not None:
-            bar = limits.competence if check.step == 1 else limits.floor
-            excess = limits.ceiling - check.value if check.relation == "<=" else check.value - bar
-            if (round(excess, 9) >= 0) != (check.outcome == "passed"):
-                return False
-    return True
-
 # %% ../nbs/5_rules/25_audits.ipynb #call
 NEEDS_RERUN = "needs rerun"
 
 
 def _call(result: Digest, changes: Changes = None) -> str:
-    limits = changed(result.limits, changes)
-    alike = (
-        verdict
-        for old, verdict in result.verdicts.items()
-        if (old.gap, old.teacher_forced) == (limits.gap, limits.teacher_forced)
-        and _same_path(verdict, limits)
-    )
-    verdict = next(alike, None) or result.judge(limits)
-    if verdict.wanted and any(c.step <= 4 and c.outcome == "not run" for c in verdict.checks):
-        return NEEDS_RERUN
-    return verdict.segment or "no call"
+    setting = replace(result.setting, limits=changed(result.limits, changes))
+    segment, enough = called(result.evidence, setting)
+    return (segment or "no call") if enough else NEEDS_RERUN
 
 # %% ../nbs/5_rules/25_audits.ipynb #sweep
 def _sweep(results: Results, settings: Iterable[Mapping[str, float]]) -> pd.DataFrame:
@@ -87,36 +72,35 @@ def tie_audit(results: Results) -> pd.DataFrame:
     return table.assign(percent=100 * table["ties"] / rows)
 
 # %% ../nbs/5_rules/25_audits.ipynb #reading
-def _reading(rates: Mapping[tuple[str, str], float], limits: Thresholds) -> str:
-    def best(segment: str) -> float:
-        return max(rate for (where, _), rate in rates.items() if where == segment)
+def _parts(region: Patch) -> list[Patch]:
+    return [replace(region, component="k"), replace(region, component="v")]
 
-    for segment, rival in (("latent", "prompt"), ("prompt", "latent")):
-        if best(segment) >= limits.floor and best(rival) <= limits.ceiling:
-            alone = (
-                part
-                for part, other in ("vk", "kv")
-                if rates.get((segment, part), 0) >= limits.floor
-                and rates[segment, other] <= limits.ceiling
-            )
-            return f"{segment} {next(alone, 'kv')}"
-    return "none"
+
+def _against(result: Digest) -> list[Patch]:
+    """The patches that staging skips and that speak against its outcome."""
+    rate = {patch: round(line["target_win"], 9) for patch, line in result.rates.items()}
+    bars, segment = result.bars, result.judge().segment
+    if segment:
+        (rival,) = (region for region in SEGMENTS if region.segment != segment)
+        return [part for part in _parts(rival) if rate[part] > bars.ceiling]
+    return [
+        p for region in SEGMENTS for p in _parts(region) if rate[region] < bars.floor <= rate[p]
+    ]
 
 # %% ../nbs/5_rules/25_audits.ipynb #staged
 def staged_agreement(results: Results) -> pd.DataFrame:
     """One row for each competent result that ran all nine patches, by its place in `results`."""
-    nine, lines = list(product(("latent", "prompt", "full"), ("kv", "k", "v"))), list[Any]()
+    nine = {patch for region in (*SEGMENTS, WHOLE) for patch in (region, *_parts(region))}
+    lines = list[Any]()
     for place, one in enumerate(_digests(results)):
-        found = {key: one.rates.get(" ".join(key)) for key in nine}
-        grid = {key: line["target_win"] for key, line in found.items() if line}
-        if len(grid) == 9 and one.competent:
-            seen = {key: rate for key, rate in grid.items() if key[1] == "kv"}
-            selected = _reading(seen, one.limits).split()[0]
-            seen |= {key: rate for key, rate in grid.items() if key[0] == selected}
-            staged, full = _reading(seen, one.limits), _reading(grid, one.limits)
-            lines.append((place, staged, full, staged == full, len(seen), 9, 1 - len(seen) / 9))
+        if nine <= one.rates.keys() and one.competent:
+            call, against = one.judge(), "; ".join(map(str, _against(one)))
+            staged = f"{call.segment} {call.component}{'+h' * bool(call.needs_hidden)}"
+            staged, seen = (staged, 5) if call.segment else ("none", 3)
+            full = "unclear" if against else staged
+            lines.append((place, staged, full, not against, seen, 9, 1 - seen / 9, against))
     names = ["result", "staged", "full_grid", "agree", "staged_patches", "full_patches", "saved"]
-    return pd.DataFrame(lines, columns=names)
+    return pd.DataFrame(lines, columns=[*names, "against"])
 
 # %% ../nbs/5_rules/25_audits.ipynb #pool
 def pool_seeds(table: pd.DataFrame, by: Sequence[str], rate: str = "target_win") -> pd.DataFrame:
@@ -140,8 +124,8 @@ def pool_seeds(table: pd.DataFrame, by: Sequence[str], rate: str = "target_win")
 AUDITS = {
     "threshold_audit": "Calls under each sufficiency floor and competitor ceiling (Table 16).",
     "competence_audit": "Calls under each competence gate (Table 16).",
-    "tie_audit": "Score rows whose best two candidates tie, exactly or within 0.001 (Table 16).",
-    "staged_agreement": "The call from the staged cache-only patches, and from all nine.",
+    "tie_audit": "Rows whose best two candidates tie, exactly or within rounding (Table 16).",
+    "staged_agreement": "The call, and whether a patch that staging skips speaks against it.",
 }
 
 

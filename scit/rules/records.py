@@ -48,21 +48,23 @@ class Provenance(TypedDict, total=False):
     versions: dict[str, str]
     not_run: dict[str, str]  # what does not apply here, and why
     failed: dict[str, str]  # what should have run and broke, with the error
-    chance: float
+    chance: float  # how often a guess among the candidates wins
+    guess: float  # the best accuracy without reading the questions
+    supply: int  # how many usable pairs a user's list had
+    recipients: int  # how many distinct ones the pairs have
     repeats: int  # exact repeats that were dropped
     set_aside: int  # pairs left out because their prompts differ in length
     solved: bool
     selection: Selection
-    solvable: int  # about how many pairs `solved` would keep
     full: bool
     quick: bool
     thresholds: dict[str, Any]
     proposals: dict[str, Any]
     unavailable: list[str]
-    battery_on: str
+    experiments: list[str]
 
 # %% ../../nbs/5_rules/02_records.ipynb #record
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def provenance(model: Mapping[str, Any], task: str, texts: object, n: int, seed: int) -> Provenance:
@@ -87,20 +89,27 @@ def next_command(about: Provenance, verb: str, *options: object) -> str:
         about.get("model", {}).get("name", "MODEL"),
         *subject,
     ]
+    if verb != "run" and "--pairs" in same:  # Only a verdict takes pairs.
+        place = same.index("--pairs")
+        same = [*same[:place], "--problems", "FILE", *same[place + 2 :]]
     return shlex.join(["scit", verb, *map(str, [*same, *options])])
 
 # %% ../../nbs/5_rules/02_records.ipynb #pairs
-def pair_table(pairs: Iterable[Pair]) -> pd.DataFrame:
+def pair_table(pairs: Iterable[Pair], numbers: Sequence[int] | None = None) -> pd.DataFrame:
     """The prompts and candidates of each pair."""
 
-    def line(pair: Pair) -> dict[str, str]:
-        texts = {"task": pair.task, "recipient": pair.recipient, "source": pair.source}
+    def line(pair: Pair) -> dict[str, Any]:
+        texts: dict[str, Any] = {
+            "task": pair.task,
+            "recipient": pair.recipient,
+            "source": pair.source,
+        }
         texts |= {f"answer_{label}": answer for label, answer in pair.candidates.items()}
         for name, source in pair.sources.items():
             texts |= {f"prompt_{name}": source.text, f"own_{name}": source.answer}
-        return texts
+        return texts | {name: value for name, value in pair.about.items() if name not in texts}
 
-    return pd.DataFrame(map(line, pairs)).rename_axis("pair").reset_index()
+    return pd.DataFrame(map(line, pairs), numbers).sort_index().rename_axis("pair").reset_index()
 
 # %% ../../nbs/5_rules/02_records.ipynb #summary
 class Sentence(NamedTuple):

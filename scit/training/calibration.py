@@ -8,6 +8,7 @@ __all__ = ['outcome', 'errors_by_n', 'calibrate']
 # %% ../../nbs/7_training/25_calibration.ipynb #imports
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,13 @@ from ..basics import InputError, data_path, read_yaml
 from ..battery.protocol import diagnose
 from ..engine import Engine
 from ..models import LatentModel
-from ..rules.carrier_rules import judge
-from ..rules.evidence import Evidence
+from ..rules.carrier_rules import Call, rule
+from ..rules.digests import digest
+from ..rules.evidence import Evidence, Outcomes, estimate
 from ..rules.verdicts import Verdict
 
 # %% ../../nbs/7_training/25_calibration.ipynb #outcome
-def outcome(verdict: Verdict, planted: Mapping[str, Any]) -> str:
+def outcome(verdict: Call, planted: Mapping[str, Any]) -> str:
     """`exact`, `miss` or `false call`."""
     called = json.loads(json.dumps({name: getattr(verdict, name) for name in planted}))
     wrong = [called[name] for name in planted if called[name] != planted[name]]
@@ -30,32 +32,27 @@ def outcome(verdict: Verdict, planted: Mapping[str, Any]) -> str:
         return "false call"
     return "miss" if wrong else "exact"
 
+# %% ../../nbs/7_training/25_calibration.ipynb #redraw
+def _redrawn(evidence: Evidence, n: int, rng: np.random.Generator) -> Evidence:
+    """The evidence of `n` pairs drawn with replacement, each counted as a new pair."""
+    size = max(len(one.pairs) for one in evidence.outcomes.values())
+    drawn, numbers = rng.integers(size, size=n), np.arange(n)
+    whole = {key: one.wins for key, one in evidence.outcomes.items() if len(one.pairs) == size}
+    outcomes = {key: Outcomes(numbers, numbers, wins[drawn]) for key, wins in whole.items()}
+    return Evidence({key: estimate(one.wins) for key, one in outcomes.items()}, {}, outcomes)
+
 # %% ../../nbs/7_training/25_calibration.ipynb #resample
 def errors_by_n(
     verdict: Verdict, planted: Mapping[str, Any], draws: int = 100, seed: int = 0
 ) -> pd.DataFrame:
     """How many of `draws` resamples of each size are exact, misses and false calls."""
-    assert verdict.rows is not None
-    coarse = {
-        name: value for name, value in planted.items() if name not in ("layers", "heads", "field")
-    }
-    wins = verdict.rows.pivot(index="pair", columns="measure", values=["target_win", "decoded_win"])
-    wins = wins.astype("Float64").dropna(axis=1)
-    names = [f"{name}{' (decoded)' * (kind == 'decoded_win')}" for kind, name in wins.columns]
-    table, rng, found = wins.to_numpy(float), np.random.default_rng(seed), []
+    coarse = {name: planted[name] for name in planted.keys() - {"layers", "heads", "field"}}
+    result, rng, found = digest(verdict.rows, verdict.about), np.random.default_rng(seed), []
+    setting = replace(result.setting, proposals={})
     for n in (16, 32, 64, 128, 256):
-        for totals in table[rng.integers(len(table), size=(draws, n))].sum(1):
-            again = judge(
-                Evidence(
-                    {
-                        (name, "target_win"): (won, n)
-                        for name, won in zip(names, totals, strict=True)
-                    }
-                )
-            )
-            found.append(
-                {"n": n, "outcome": outcome(again, coarse), "borderline": again.borderline}
-            )
+        for _ in range(draws):
+            call = rule(_redrawn(result.evidence, n, rng), setting).call
+            found.append({"n": n, "outcome": outcome(call, coarse), "borderline": call.borderline})
     return pd.DataFrame(found).value_counts(sort=False).reset_index(name="draws")
 
 # %% ../../nbs/7_training/25_calibration.ipynb #calibrate

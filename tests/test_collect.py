@@ -15,11 +15,13 @@ from urllib.parse import unquote
 import pandas as pd
 import pytest
 
-from scit.basics import InputError, data_path
-from scit.collect import collect, gather
+import scit
+from scit.basics import InputError, data_path, write_text
+from scit.collect import check_out, collect, gather
 from scit.grid import Grid, plan, read_cells, read_grid, run_grid
 from scit.grid.cells import Cell, folder_name, scratch_folder, store, write_manifest
 from scit.grid.parameters import write_notebook
+from scit.grid.report import grid_summary
 from scit.results import read_result, write_table
 
 STORED = Path(__file__).parent / "fixtures" / "result-v1"
@@ -78,8 +80,9 @@ def test_every_kind_of_cell_is_shown_as_what_it_is(tmp_path):
         assert list(table["call"]) == ["no call: failed gate", "failed", "missing", "failed"]
         assert (tmp_path / "tables" / f"{name}.tex").read_text().endswith("\\end{tabular}\n")
     links = [link for link in re.findall(r'href="([^"#][^"]*)"', page)]
-    assert "<script" not in page and all((tmp_path / unquote(link)).is_file() for link in links)
-    assert sum(link.endswith("notebook.ipynb") for link in links) == 4
+    assert page.count("<script") == 1 and "2 failed and 1 are missing" in page
+    assert all((tmp_path / unquote(link)).is_file() for link in links)
+    assert sum(link.startswith("notebooks/") for link in links) == 4
     raw = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
     assert len(raw) == 2 * len(read_result(STORED).rows) and raw[0]["model"] == attack
 
@@ -132,10 +135,76 @@ def test_another_commands_report_is_kept(tmp_path):
     with pytest.raises(InputError, match="No grid has run"):
         collect(tmp_path)
     make_grid(tmp_path, [({"seed": 0}, None)])
-    (tmp_path / "report.html").write_text("a study")
+    scit.save_result(replace(read_result(STORED), tables={}), tmp_path, overwrite=True)
     with pytest.raises(InputError, match="another command's report"):
         collect(tmp_path)
     assert "missing" in collect(tmp_path, overwrite=True).read_text()
+
+
+@pytest.mark.parametrize("name", ["figures/carrier_map.pdf", "tables/controls.csv", "report.html"])
+def test_a_users_file_is_refused_before_the_grid_runs(tmp_path, name):
+    write_text("mine", tmp_path / name)
+    make_grid(tmp_path, [({"seed": 0}, result())])
+    for action in (check_out, collect):
+        with pytest.raises(InputError, match="did not write it"):
+            action(tmp_path, overwrite=True)
+    assert (tmp_path / name).read_text() == "mine"
+
+
+def test_a_users_file_named_like_a_cells_table_is_kept(tmp_path):
+    write_text("mine", tmp_path / "tables" / "square.csv")
+    make_grid(tmp_path, [({"x": 2}, lambda folder: write_text("y\n4\n", folder / "square.csv"))])
+    with pytest.raises(InputError, match="did not write it"):
+        collect(tmp_path)
+    assert tables_in(tmp_path) == {"square.csv": b"mine"}
+
+
+def test_tables_collected_by_the_last_release_are_ours_and_keep_their_numbers(tmp_path):
+    shutil.copytree(old := STORED.with_name("grid-v1"), tmp_path, dirs_exist_ok=True)
+    page = collect(tmp_path).read_text()
+    assert "<h1>The latent cache carries the answer in 1 of 2 cells</h1>" in page
+    for path in old.glob("tables/*.csv"):
+        before, after = pd.read_csv(path), pd.read_csv(tmp_path / "tables" / path.name)
+        assert list(after)[: before.shape[1]] == list(before), path.name
+        kept = before.filter(regex="^(?!call|no_call_reason|borderline|lacks)")
+        pd.testing.assert_frame_equal(after[list(kept)], kept, obj=path.name)
+    typeset = (tmp_path / "tables" / "carrier_split.tex").read_text()
+    assert (
+        "1.00~{[}0.81, 1.00{]}" in typeset
+        and "hash" not in tables_in(tmp_path)["verdicts.tex"].decode()
+    )
+
+
+def test_the_finding_names_the_axis_that_the_call_follows(tmp_path):
+    fills = {"able": result(), "unable": result({"clean": 6})}
+    cells = [({"seed": seed, "model": name}, fills[name]) for seed in (0, 1) for name in fills]
+    make_grid(tmp_path, cells)
+    said = " ".join(one.text for one in grid_summary(gather(tmp_path).entries, {}).findings())
+    assert (
+        "follows model, whatever the seed" in said and "unable: no call: failed gate (all 2" in said
+    )
+    make_grid(tmp_path / "mixed", [*cells[:3], (cells[3][0], fills["able"])])
+    assert "follows" not in str(grid_summary(gather(tmp_path / "mixed").entries, {}).answer)
+
+
+def test_usage_traces_and_solved_verdicts_are_collected(tmp_path):
+    model = scit.load("tiny-latent-tail")
+    used, traced = scit.usage(model, "balls", n=32), scit.trace(model, "balls", n=16)
+    solved = scit.diagnose(model, "balls", n=16, solved=True)
+
+    def saved(one):
+        return lambda folder: scit.save_result(one, folder) and None
+
+    make_grid(tmp_path, [({"ask": one.kind}, saved(one)) for one in (used, traced, solved)])
+    page, tables = collect(tmp_path).read_text(), gather(tmp_path).tables
+    assert tables["usage"]["call"][0] == used.line()["call"]
+    assert tables["usage"]["accuracy"][0] == used.table["rate"][0]
+    assert tables["trace"]["call"][1] == traced.line()["call"]
+    assert list(tables["sites"]["rate"].dropna()) == list(traced.table["rate"].dropna())
+    assert tables["verdicts"]["kept"][2] == 16 and "1 cell ran only on pairs" in page
+    assert "pairs" not in tables and not any(name.startswith("figures") for name in tables)
+    for cell, one in zip(read_cells(tmp_path), (used, traced, solved), strict=True):
+        assert repr(read_result(cell.folder)) == repr(one)
 
 
 COPY = f"""

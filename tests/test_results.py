@@ -1,26 +1,32 @@
-"""Saving a result: killed at every step, out of disk, repeated, and never over a different one."""
+"""Saving a result: whole, out of disk, repeated, never over a different one; and its report."""
 
+import base64
 import csv
 import json
-import os
 import re
 import resource
 import shutil
-import signal
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from scit.basics import InputError
+import scit
+from scit.basics import InputError, write_text
+from scit.battery import Chart, Experiment
+from scit.engine.summaries import measure
+from scit.patching import Patch
 from scit.results import check_out, read_result, save_result, write_table
-from scit.results.bundles import replacing, settle, write_text
-from scit.results.report import render_report
+from scit.results.evidence import SCORED, WRITTEN, verdict_examples
+from scit.results.examples import MAX_EXAMPLES, browser
+from scit.results.report import render_report, report_of
 from scit.rules.digests import digest
+from scit.rules.terms import describe
 from scit.table_files import read_parquet
 
 STORED = Path(__file__).parent / "fixtures" / "result-v1"
@@ -33,12 +39,24 @@ def verdict():
 
 @pytest.fixture
 def no_figures(monkeypatch):
-    monkeypatch.setattr("scit.results.report.render_report", lambda verdict: verdict.headline)
+    monkeypatch.setattr("scit.results.report.report_of", lambda result: result.headline.encode())
+    monkeypatch.setattr("scit.results.pages.page_files", lambda page, grid: {"report.html": page})
+
+
+@pytest.fixture(scope="module")
+def natural():
+    """A no-call, whose prompt cache moves most answers by score and about half in writing."""
+    return scit.diagnose(scit.load("tiny-natural"), "balls", n=32)
 
 
 def contents(folder):
-    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".scit.lock")
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name[0] != ".")
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def exhibits(report):
+    groups = [group for section in report.sections for group in section.groups.values()]
+    return {one.name: one for group in [[report.picture], *groups] for one in group}
 
 
 def changed(verdict, **about):
@@ -92,14 +110,33 @@ def test_a_different_result_is_replaced_only_on_request(verdict, tmp_path, no_fi
 @pytest.mark.parametrize("name", ["report.html", "verdict.json", "tables/windows.csv"])
 def test_someone_elses_file_is_not_replaced(verdict, tmp_path, no_figures, name):
     write_text("theirs", tmp_path / name)
-    with pytest.raises(InputError, match="--overwrite"):
-        save_result(verdict, tmp_path)
+    for overwrite in (False, True):
+        with pytest.raises(InputError, match="did not write it"):
+            save_result(verdict, tmp_path, overwrite)
     assert contents(tmp_path) == {name: b"theirs"}
+
+
+def test_someone_elses_figure_is_refused_before_a_full_run(tmp_path):
+    write_text("theirs", tmp_path / "figures" / "heads.pdf")
+    with pytest.raises(InputError, match=r"heads\.pdf is in the way"):
+        check_out(tmp_path, {"full": True})
+
+
+def test_a_rerun_that_would_lose_a_table_is_refused(verdict, tmp_path, no_figures):
+    save_result(verdict, tmp_path)
+    with pytest.raises(InputError, match="the table segments, which this one lacks"):
+        save_result(replace(verdict, tables={}), tmp_path)
+
+
+def test_a_folder_of_the_last_release_is_ours_to_replace(verdict, tmp_path, no_figures):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    save_result(replace(verdict, tables={}), tmp_path, overwrite=True)
+    assert set(contents(tmp_path)) == {"verdict.json", "scores.parquet", "report.html"}
 
 
 def test_an_index_cannot_delete_outside_its_folder(verdict, tmp_path, no_figures):
     write_text("kept", tmp_path / "outside")
-    listed = {"files": ["../outside", str(tmp_path / "outside")]}
+    listed = {"format_version": 1, "files": ["../outside", str(tmp_path / "outside")]}
     write_text(json.dumps(listed), tmp_path / "out" / "verdict.json")
     save_result(verdict, tmp_path / "out", overwrite=True)
     assert (tmp_path / "outside").exists()
@@ -113,7 +150,7 @@ def test_bad_folders_get_one_line(tmp_path):
     for folder in (out, tmp_path / "absent"):
         with pytest.raises(InputError, match="holds no whole result"):
             read_result(folder)
-    (out / "verdict.json").write_text('{"format_version": 2}')
+    (out / "verdict.json").write_text('{"format_version": 99}')
     with pytest.raises(InputError, match="needs a newer scit"):
         read_result(out)
 
@@ -128,47 +165,6 @@ def test_a_write_that_the_system_refuses_changes_nothing(verdict, tmp_path, no_f
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert contents(tmp_path) == before
-
-
-def write_edition(out, edition, names):
-    with replacing(out, "index.json", {"edition": edition}) as stage:
-        for name in names:
-            write_text(edition, stage / name)
-
-
-def killed_at(step, action):
-    """Run `action` in a child that gets SIGKILL before its `step`-th rename or deletion."""
-    if child := os.fork():
-        return os.waitpid(child, 0)[1] == signal.SIGKILL
-    steps = iter(range(step, -1, -1))
-
-    def hook(event, _):
-        if event in ("os.rename", "os.remove", "os.rmdir") and not next(steps):
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    try:
-        sys.addaudithook(hook)
-        action()
-    finally:
-        os._exit(0)
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_kill_at_any_step_leaves_one_whole_edition(tmp_path):
-    editions, seen = {"old": ["a", "b"], "new": ["a", "tables/c"]}, []
-    for step in range(100):
-        write_edition(out := tmp_path / str(step), "old", editions["old"])
-        killed = killed_at(step, lambda out=out: write_edition(out, "new", editions["new"]))
-        visible = {name: text for name, text in contents(out).items() if name[0] != "."}
-        assert len({text for name, text in visible.items() if name != "index.json"}) <= 1
-        if "index.json" in visible:
-            assert set(visible) == {"index.json", *json.loads(visible["index.json"])["files"]}
-        settle(out, "index.json")
-        seen.append(edition := json.loads((out / "index.json").read_text())["edition"])
-        assert [(out / name).read_text() for name in editions[edition]] == [edition] * 2
-        if not killed:
-            break
-    assert not killed and seen[0] == "old" and seen.count("new") > 5
 
 
 HOSTILE = ["=cmd|' /C calc'!A0", "+SUM(A1)", "-2+3", "@x", "\t=1", " =1", "-1\n=2"]
@@ -197,25 +193,93 @@ def test_a_grouped_table_keeps_its_labels(tmp_path):
     assert read_parquet(tmp_path / "t.parquet").to_dict("records") == [{"key": "a", "x mean": 2}]
 
 
-def test_a_full_report_has_every_part_and_obeys_no_text(verdict):
+def test_a_full_result_of_the_last_release_opens_and_draws_every_table():
+    verdict = read_result(STORED.with_name("full-v1"))
+    shown = exhibits(report_of(verdict))
+    assert (verdict.layers, verdict.heads, len(verdict.tables)) == ((2,), ((2, 3),), 25)
+    assert all(shown[name].figure for name in [*verdict.tables, "verdict_mechanism"])
+    outline = shown["verdict_cache"].figure.axes[0].patches[-1]
+    assert (outline.get_y(), outline.get_height()) == (2, 1)
+
+
+def test_a_report_obeys_no_text(verdict):
     attack = '"><script>$\\frac{$</script>'
     about = {"model": verdict.about["model"] | {"name": attack}, "not_run": {attack: attack}}
-    rows = verdict.rows.assign(decoded_text=attack)
-    page = render_report(replace(changed(verdict, task=attack, **about), rows=rows))
-    assert "<script" not in page and page.count("<img") == 4 + 2 + len(verdict.tables)
-    assert all(part in page for part in ("Figure 2", "Figure 3", "Threshold audit", "Staged agree"))
+    rows, windows = verdict.rows.assign(decoded_text=attack), verdict.tables["windows"]
+    tables = {"windows": windows.replace({"cache only": attack + "\x00"}), attack: windows}
+    page = render_report(replace(changed(verdict, task=attack, **about), rows=rows, tables=tables))
+    assert page.count("<script") == 1 and "Threshold audit" in page and "is not drawn" in page
+    for image in re.findall('base64,([^"]*)', page):
+        assert ElementTree.fromstring(base64.b64decode(image)).tag.endswith("svg")
 
 
-def test_a_report_below_the_gate_draws_no_patch(verdict):
+def test_a_report_below_the_gate_shows_no_patch(verdict):
     rows = verdict.rows.assign(decoded_win=verdict.rows["decoded_win"] & (verdict.rows["pair"] < 6))
-    judged = replace(digest(rows, verdict.about).judge(), rows=rows)
-    page = render_report(
-        replace(judged, about=verdict.about | {"full": False}, example=verdict.example)
-    )
-    assert "No call" in page and page.count("<img") == 1 and "Source controls" in page
+    judged = replace(digest(rows, verdict.about).judge(), rows=rows, example=verdict.example)
+    report = report_of(replace(judged, about=verdict.about | {"full": False}))
+    assert [name for name, one in exhibits(report).items() if one.figure] == ["verdict_gate"]
+    assert set(report.picture.table["rate"]) == {0.25} and len(report.not_run) > 3
+    assert len(report.sections[0].examples.patches) == 4
+
+
+def test_a_saved_run_has_its_pairs_figures_and_numbers(natural, tmp_path):
+    page = save_result(natural, tmp_path).read_text()
+    pairs = scit.make_pairs("balls", 32, model=scit.load("tiny-natural"))
+    stored = pd.read_parquet(tmp_path / "pairs.parquet").set_index("pair")
+    assert list(stored["recipient"]) == [pair.recipient for pair in pairs]
+    assert list(stored["answer_counterfactual"]) == [p.candidates["counterfactual"] for p in pairs]
+    pd.testing.assert_frame_equal(read_result(tmp_path).pairs, natural.pairs)
+    figures = sorted(tmp_path.glob("figures/*.pdf"))
+    assert len(figures) == page.count("<img") >= 2
+    for path in figures:
+        assert b"/Type3" not in path.read_bytes() and b"/FontFile2" in path.read_bytes()
+        assert all(f'href="figures/{path.stem}{end}"' in page for end in (".pdf", ".csv"))
+    numbers = pd.read_csv(tmp_path / "figures" / "verdict_cache.csv").set_index(["patch", "answer"])
+    rows, words = natural.rows.query("measure == 'prompt kv'"), describe(Patch(segment="prompt"))
+    assert numbers["rate"][words, SCORED] == rows["target_win"].mean()
+    assert numbers["rate"][words, WRITTEN] == rows["decoded_win"].mean() < rows["target_win"].mean()
+
+
+def test_an_example_is_a_hit_just_when_its_answer_is_the_expected_one(natural):
+    examples = verdict_examples(natural)
+    written = examples["patch"].str.endswith(WRITTEN)
+    after = examples["after"].where(~written, examples["after"].str.split().str[-1])
+    assert ((after == examples["expected"]) == examples["hit"]).all()
+    assert 0 < examples["hit"][written].mean() < 1
+    own = examples["pair"].map(natural.pairs.set_index("pair")["answer_recipient"])
+    assert (examples["before"].str.split().str[-1] == own).all()
+
+
+def test_the_browser_of_a_large_run_keeps_its_rare_failures():
+    pairs = pd.DataFrame({"pair": range(20_000), "recipient": "a b", "source": "a c"})
+    examples = pairs[["pair"]].assign(patch="p", before="1", after="2", expected="2")
+    view = browser(pairs, examples.assign(hit=~pairs["pair"].isin([7_000, 19_999])), ("a", "b"))
+    shown = [card["pair"] for card in view.cards]
+    assert len(shown) == MAX_EXAMPLES and shown[-2:] == [7_000, 19_999]
+    assert view.patches == [("p", 19_998, 20_000)] and "256 of the 20000" in view.note
+
+
+def test_an_experiment_of_ones_own_is_in_the_report_after_reading_it_back(tmp_path, no_figures):
+    def by_layer(model, pairs):
+        return measure(model, pairs, [({"layer": i}, Patch(layers=[i])) for i in range(4)])
+
+    def broken(model, pairs):
+        raise RuntimeError("out of luck")
+
+    chart = Chart("My own scan", "How to read it.", "curves", by="layer")
+    experiments = [Experiment("mine", by_layer, chart), Experiment("broken", broken, chart)]
+    with pytest.warns(RuntimeWarning, match="out of luck"):
+        verdict = scit.diagnose(scit.load("tiny-latent-tail"), n=16, experiments=experiments)
+    save_result(verdict, tmp_path)
+    report = report_of(read_result(tmp_path))
+    figure = exhibits(report)["mine"].figure
+    assert figure.get_suptitle() == "My own scan" and "out of luck" in report.failed["broken"]
+    assert list(figure.axes[0].lines[0].get_ydata()) == [0, 0, 1, 0]
 
 
 def test_results_and_collecting_need_no_torch():
     code = "import sys, scit.results; assert 'matplotlib' not in sys.modules\n"
-    code += "import scit.collect, scit.results.report; assert 'torch' not in sys.modules"
+    code += "import scit.collect, scit.comparison, scit.plots.mechanism\n"
+    code += f"scit.results.report.report_of(scit.read_result({str(STORED)!r}))\n"
+    code += "assert not {'torch', 'seaborn'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

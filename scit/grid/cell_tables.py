@@ -16,7 +16,7 @@ import pandas as pd
 
 from .cells import Cell
 from .tables import axis_table, pool_cells, with_axes
-from ..results import SCORES, VERDICT
+from ..results import PAIRS, SCORES, kind_in
 from ..table_files import read_parquet_files
 
 # %% ../../nbs/9_grids/40_cell_tables.ipynb #find
@@ -26,8 +26,9 @@ _SUFFIXES = (".csv", ".jsonl", ".parquet")
 def _find(folder: Path) -> dict[str, Path]:
     found, start = {}, len(str(folder)) + 1
     files = sorted(str(path)[start:] for path in folder.rglob("*"))  # In the order of `_SUFFIXES`.
+    ours = (SCORES, PAIRS, "figures/") if kind_in(folder) else ()
     for file in files:
-        visible = not re.search(r"(^|/)\.", file) and (file != SCORES or VERDICT not in files)
+        visible = not re.search(r"(^|/)\.", file) and not file.startswith(ours)
         if file.endswith(_SUFFIXES) and visible:
             found[file.rpartition(".")[0].removeprefix("tables/")] = folder / file
     return found

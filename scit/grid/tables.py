@@ -7,42 +7,61 @@ __all__ = ['CAPTIONS', 'Entry', 'read_entry', 'axis_table', 'with_axes', 'pool_c
 
 # %% ../../nbs/9_grids/35_grid_tables.ipynb #imports
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import pandas as pd
 
 from ..audits import AUDITS, NEEDS_RERUN, pool_seeds, run_audits
 from ..basics import InputError
-from ..carrier_map import SPLIT, carrier_split, short_call
+from ..carrier_map import ENDS, SPLIT, carrier_split, short_call
 from .cells import Cell
-from ..patching import Patch
-from ..results import SCORES, VERDICT, read_record, reading
+from ..patching import CLEAN, Patch
+from ..results import SCORES, kind_in, read_record, read_result, reading
+from ..rules.carrier_rules import Call
 from ..rules.digests import COLUMNS, Changes, Digest, digest
-from ..rules.verdicts import Verdict
+from ..rules.evidence import Measure
 from ..table_files import as_text, read_parquet
 
 # %% ../../nbs/9_grids/35_grid_tables.ipynb #entry
 @dataclass(frozen=True)
 class Entry:
-    """A cell and, if it saved a verdict, its digest and the hash of its checkpoint."""
+    """A cell, and the little that is kept of its result."""
 
     cell: Cell
-    result: Digest | None = None
-    checkpoint_hash: str | None = None
+    kind: str | None = None
+    about: Mapping[str, Any] = field(default_factory=dict)
+    result: Digest | None = None  # of a verdict
+    line: Mapping[str, Any] = field(default_factory=dict)  # of a usage result or a trace
+
+    @property
+    def call(self) -> str:
+        """The cell's answer in a few words, or what became of it."""
+        if self.result:
+            return short_call(self.result.judge())
+        return str(self.line.get("call", self.cell.status))
+
+# %% ../../nbs/9_grids/35_grid_tables.ipynb #read-entry
+_KEPT = ("model", "selection", "chance", "failed")
 
 
 def read_entry(cell: Cell, thresholds: Changes = None) -> Entry:
     """What the tables need of a cell."""
-    if cell.status != "done" or not all((cell.folder / f).exists() for f in (VERDICT, SCORES)):
+    kind = kind_in(cell.folder) if cell.status == "done" else None
+    if kind is None or not (cell.folder / SCORES).exists():
         return Entry(cell)
     try:
         with reading(cell.folder):
-            about, rows = read_record(cell.folder), read_parquet(cell.folder / SCORES, COLUMNS)
-            checkpoint = about["model"].get("checkpoint_hash")
+            record = read_record(cell.folder, kind)
+            about = {name: record[name] for name in _KEPT if record.get(name)}
+            if kind != "verdict":
+                return Entry(cell, kind, about, line=read_result(cell.folder).line())
+            rows = read_parquet(
+                cell.folder / SCORES, COLUMNS if record["format_version"] > 1 else None
+            )
     except InputError as error:
         return Entry(replace(cell, status="failed", error=str(error)))
-    return Entry(cell, digest(rows, about, thresholds), checkpoint)
+    return Entry(cell, kind, about, digest(rows, record, thresholds))
 
 # %% ../../nbs/9_grids/35_grid_tables.ipynb #axes
 def axis_table(cells: Sequence[Cell]) -> pd.DataFrame:
@@ -69,17 +88,18 @@ def with_axes(axes: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:
     return pd.concat([front, table], axis=1)
 
 # %% ../../nbs/9_grids/35_grid_tables.ipynb #verdicts
-_NOT_FIELDS = ("remedy", "checks", "wanted", "rows", "about", "example", "tables")
-_FIELDS = [field.name for field in fields(Verdict) if field.name not in _NOT_FIELDS]
+_FIELDS = [one.name for one in fields(Call) if one.name not in ("remedy", "checks", "solvable")]
 
 
 def _verdict(entry: Entry) -> dict[str, Any]:
     line = {"status": entry.cell.status, "error": entry.cell.error}
-    line |= {"checkpoint_hash": entry.checkpoint_hash, "folder": f"cells/{entry.cell.folder.name}"}
+    line |= {"checkpoint_hash": entry.about.get("model", {}).get("checkpoint_hash")}
+    line |= {"folder": f"cells/{entry.cell.folder.name}", "chance": entry.about.get("chance")}
+    line |= {name: entry.about.get("selection", {}).get(name) for name in ("tried", "kept")}
     if entry.result is None:
         return line
     verdict = entry.result.judge()
-    known = {"competence": verdict.competence, "n": entry.result.rates["clean"]["n"]}
+    known = {"competence": verdict.competence, "n": entry.result.rates[CLEAN]["n"]}
     if verdict.wanted:
         return line | known | {"status": NEEDS_RERUN, "lacks": "; ".join(map(str, verdict.wanted))}
     return line | known | {name: getattr(verdict, name) for name in _FIELDS}
@@ -92,7 +112,7 @@ _LEDGER += ["corrupt_other", "logp_drop", "decoded_active", "decoded_other", "ne
 def _ledger(result: Digest) -> dict[str, Any]:
     verdict = result.judge()
     line = {
-        "n": result.rates["clean"]["n"],
+        "n": result.rates[CLEAN]["n"],
         "gate": verdict.competence,
         "call": short_call(verdict),
     }
@@ -102,8 +122,8 @@ def _ledger(result: Digest) -> dict[str, Any]:
     active, other = (latent, prompt) if verdict.segment == "latent" else (prompt, latent)
     active = replace(active, hidden=bool(verdict.needs_hidden))
     for side, patch in {"other": other, "active": active}.items():
-        moved = result.rates.get(str(patch), {})
-        hit = result.rates.get(str(replace(patch, source="corruption")), {})
+        moved = result.rate(patch) or {}
+        hit = result.rate(replace(patch, source="corruption")) or {}
         line |= {
             f"oracle_{side}": moved.get("target_win"),
             f"corrupt_{side}": hit.get("target_win"),
@@ -114,7 +134,7 @@ def _ledger(result: Digest) -> dict[str, Any]:
 
 # %% ../../nbs/9_grids/35_grid_tables.ipynb #families
 _RATES = ["measure", "n", "target_win", "low", "high", "own_win", "margin", "recipient_drop"]
-_RATES += ["decoded_n", "decoded_win", "call"]
+_RATES += ["decoded_n", "decoded_win", "call", "key"]
 _FAMILIES = ("localization", "controls", "corruption")
 
 
@@ -122,34 +142,43 @@ def _family(entry: Entry, family: str) -> list[dict[str, Any]]:
     if entry.result is None:
         return [{"call": entry.cell.status}]
     call, lines = short_call(entry.result.judge()), entry.result.family(family)
-    return [{"measure": name, **lines[name], "call": call} for name in lines] or [{"call": call}]
+    return [{**line, "call": call, "key": Measure(patch).key} for patch, line in lines.items()] or [
+        {"call": call}
+    ]
 
 # %% ../../nbs/9_grids/35_grid_tables.ipynb #frame
+_COUNTS = ("n", "decoded_n", "tried", "kept")
+
+
 def _frame(lines: Iterable[tuple[int, Mapping[str, Any]]], columns: Sequence[str]) -> pd.DataFrame:
     places, records = zip(*lines, strict=True)
     table = pd.DataFrame(records, places, columns)
-    return table.astype({name: "Int64" for name in ("n", "decoded_n") if name in columns})
+    return table.astype({name: "Int64" for name in _COUNTS if name in columns})
 
 # %% ../../nbs/9_grids/35_grid_tables.ipynb #captions
 CAPTIONS = {
     "verdicts": "One row for each cell.",
-    "ledger": "The called (active) segment against the other, as in the paper's Table 14: "
-    "target win with the oracle's entries, the recipient's win after corruption, "
-    "and how often the counterfactual is decoded.",
-    "carrier_split": "Target win with each segment's K/V from the oracle (the paper's Table 44).",
+    "usage": "What each cell's model needs of its latents, and its accuracy under each change.",
+    "trace": "What was found in each cell's latents.",
+    "ledger": "The called (active) part of the cache against the other, as in the paper's Table "
+    "14: how often the counterfactual ranks first with the oracle's entries, how often the "
+    "recipient's answer does after corruption, and how often the counterfactual is written.",
+    "carrier_split": "How often the counterfactual ranks first with each part of the cache from "
+    "the oracle (the paper's Table 44).",
     "localization": "How often the counterfactual wins with the oracle's entries in each region.",
     "controls": "How often the counterfactual wins with the entries of other sources.",
     "corruption": "How often the recipient's answer still wins after matched corruption.",
-    "pooled_seeds": "Each measure over the seeds on which it ran. Low and high treat pairs as the "
-    "sample; seed low and seed high treat seeds as the sample.",
+    "pooled_seeds": "Each measure over the seeds on which it ran. The first interval treats pairs "
+    "as the sample, and the second seeds.",
     **AUDITS,
 }
 
 # %% ../../nbs/9_grids/35_grid_tables.ipynb #pooled
 def _pooled(tables: Mapping[str, pd.DataFrame], axes: pd.DataFrame) -> pd.DataFrame:
     lines = pd.concat([tables[family] for family in _FAMILIES]).dropna(subset="measure")
-    lines = lines[~pd.MultiIndex.from_arrays([lines.index, lines["measure"]]).duplicated()]
-    return pool_cells(lines.sort_index(kind="stable"), axes, ["measure"], "target_win")
+    lines = lines[~pd.MultiIndex.from_arrays([lines.index, lines["key"]]).duplicated()]
+    pooled = pool_cells(lines.sort_index(kind="stable"), axes, ["measure", "key"], "target_win")
+    return pooled.drop(columns="key")
 
 
 def pool_cells(table: pd.DataFrame, axes: pd.DataFrame, by: list[str], rate: str) -> pd.DataFrame:
@@ -164,13 +193,26 @@ def verdict_tables(entries: Sequence[Entry]) -> dict[str, pd.DataFrame]:
     """The tables of `CAPTIONS` that these cells can fill. There is always `verdicts`."""
     axes, listed = axis_table([entry.cell for entry in entries]), list(enumerate(entries))
     judged = {place: entry.result for place, entry in listed if entry.result}
-    columns = [*_FIELDS, "n", "lacks", "error", "checkpoint_hash", "folder"]
+    columns = [
+        *_FIELDS,
+        "n",
+        "lacks",
+        "error",
+        "checkpoint_hash",
+        "folder",
+        "chance",
+        "tried",
+        "kept",
+    ]
     tables = {"verdicts": _frame(((place, _verdict(entry)) for place, entry in listed), columns)}
+    for kind in dict.fromkeys(entry.kind for entry in entries if entry.line):
+        own = [(i, e.line if e.kind == kind else {"call": e.cell.status}) for i, e in listed]
+        tables[str(kind)] = _frame(own, list({name: None for _, line in own for name in line}))
     if not judged:
-        return {"verdicts": with_axes(axes, tables["verdicts"])}
+        return {name: with_axes(axes, table) for name, table in tables.items()}
     summaries = {
         "ledger": (_ledger, _LEDGER),
-        "carrier_split": (carrier_split, ["n", *SPLIT, "call"]),
+        "carrier_split": (carrier_split, ["n", *SPLIT, "call", "segment", *ENDS]),
     }
     for name, (line, columns) in summaries.items():
         lines = ((i, line(e.result) if e.result else {"call": e.cell.status}) for i, e in listed)
@@ -181,4 +223,5 @@ def verdict_tables(entries: Sequence[Entry]) -> dict[str, pd.DataFrame]:
     audits = run_audits(judged.values())
     staged = audits["staged_agreement"].set_index("result")
     audits["staged_agreement"] = with_axes(axes, staged.rename(dict(enumerate(judged))))
-    return {name: with_axes(axes, table) for name, table in tables.items()} | pooled | audits
+    named = {name: table.drop(columns="key", errors="ignore") for name, table in tables.items()}
+    return {name: with_axes(axes, table) for name, table in named.items()} | pooled | audits

@@ -1,0 +1,148 @@
+"""The reports in a real browser: the pairs, the links, and the widths of a phone and a laptop."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import unquote, urlparse
+
+import pytest
+
+import scit
+from scit.collect import collect
+from scit.grid.cells import Cell, scratch_folder, store, write_manifest
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on the PATH")
+FLAGS = "gpu quic background-networking component-update sync".split()
+FIXTURES = Path(__file__).parent / "fixtures"
+ATTACK = "<img src=x onerror=\"document.title='run'\"></script><b>&amp;"
+
+
+@pytest.fixture(scope="module")
+def natural():
+    verdict = scit.diagnose(scit.load("tiny-natural"), "balls", n=32)
+    pairs = verdict.pairs.copy()
+    pairs.loc[pairs["pair"] == 5, "recipient"] += ATTACK
+    return replace(verdict, pairs=pairs)
+
+
+@pytest.fixture(scope="module")
+def pages(natural, tmp_path_factory):
+    """A grid with long labels, its cell with a no-call, a result of 0.1.0, a usage and a trace."""
+    out, model = tmp_path_factory.mktemp("pages"), scit.load("tiny-latent-tail")
+    axes = {"model": "a/long/path/to/some/checkpoint-2000" + ATTACK, "task": "balls[holdout=0.5]"}
+    folder = out / "grid" / "cells"
+    cells = [Cell("carrier", axes | {"seed": i}, {}, {}, f"{i}", folder / f"{i}") for i in (0, 1)]
+    write_manifest(out / "grid", cells, {})
+    with scratch_folder(cells[0]) as scratch:
+        scit.save_result(natural, scratch)
+        shutil.copy(min(FIXTURES.glob("grid-v1/cells/*/notebook.ipynb")), scratch)
+        store(replace(cells[0], status="done"), scratch)
+    return {
+        "grid": collect(out / "grid"),
+        "no call": folder / "0" / "report.html",
+        "notebook": out / "grid" / "notebooks" / "0.html",
+        "stored": scit.save_result(scit.read_result(FIXTURES / "result-v1"), out / "stored"),
+        "usage": scit.save_result(scit.usage(model, "balls", n=16), out / "usage"),
+        "trace": scit.save_result(scit.trace(model, "balls", n=16), out / "trace"),
+    }
+
+
+@pytest.fixture(scope="module")
+def browser():
+    api = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
+    with api.sync_playwright() as playwright:
+        flags = [f"--disable-{name}" for name in FLAGS]
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=flags)
+
+
+@pytest.fixture
+def tab(browser):
+    """A tab that is offline, and that must end with no error and no request for the network."""
+    context, troubles = browser.new_context(offline=True), []
+    page = context.new_page()
+    page.on("pageerror", lambda error: troubles.append(error))
+    page.on("console", lambda note: note.type == "error" and troubles.append(note.text))
+    page.on("request", lambda r: r.url.startswith(("file:", "data:")) or troubles.append(r.url))
+    yield page
+    context.close()
+    assert not troubles
+
+
+def test_the_pair_browser_finds_each_failure(tab, pages, natural):
+    rows = natural.rows.query("measure == 'prompt kv'").set_index("pair")
+    missed = rows[~rows["decoded_win"].astype(bool)]
+    tab.goto(pages["no call"].as_uri())
+    assert tab.inner_text("#position") == "1 of 32" and tab.is_disabled("#previous")
+    assert f"in writing ({32 - len(missed)} of 32)" in tab.inner_text("#patch option:checked")
+    tab.select_option("#outcome", "no")
+    for place, (pair, row) in enumerate(missed.iterrows(), 1):
+        card = tab.locator(".example:visible")
+        assert card.get_attribute("data-pair") == str(pair)
+        _, before, after, expected = card.locator("tr.chosen td").all_inner_texts()
+        own = natural.pairs.set_index("pair").loc[pair]
+        assert before.endswith(own["answer_recipient"]) and after == row["decoded_text"]
+        assert expected == own["answer_counterfactual"]
+        assert tab.inner_text("#position") == f"{place} of {len(missed)}"
+        if place < len(missed):
+            tab.click("#next")
+    assert len(missed) > 3 and tab.is_disabled("#next")
+
+
+def test_a_prompt_is_searched_and_shown_as_text(tab, pages):
+    tab.goto(pages["no call"].as_uri())
+    tab.fill("#search", "ONERROR")
+    assert tab.inner_text("#position") == "1 of 1" and tab.title() != "run"
+    assert tab.locator(".example:visible .prompt").first.inner_text().endswith(ATTACK)
+    tab.fill("#search", "no such text")
+    assert (
+        tab.inner_text("#position") == "None match" and not tab.locator(".example:visible").count()
+    )
+
+
+def test_every_link_leads_somewhere(tab, pages):
+    for path in pages.values():
+        tab.goto(path.as_uri())
+        links = tab.eval_on_selector_all("a[href]", "links => links.map(link => link.href)")
+        anchors = tab.eval_on_selector_all("[id]", "all => all.map(one => one.id)")
+        assert links and len(set(anchors)) == len(anchors)
+        for link in map(urlparse, links):
+            assert link.scheme == "file" and Path(unquote(link.path)).is_file(), link
+            assert not link.fragment or unquote(link.fragment) in anchors, link
+        for figure in tab.locator(".exhibit:has(img)").all():
+            assert {"PDF", "CSV"} <= set(figure.locator(".files a").all_inner_texts())
+
+
+def test_a_grid_leads_to_its_cell_and_back(tab, pages):
+    tab.goto(pages["grid"].as_uri())
+    for words, name in [
+        ("notebook", "notebook"),
+        ("This cell's report", "no call"),
+        ("← Grid", "grid"),
+    ]:
+        tab.get_by_role("link", name=words, exact=True).click()
+        tab.wait_for_url(pages[name].as_uri())
+    tab.goto(pages["notebook"].as_uri())
+    assert tab.inner_text("h1") == "The carrier" and tab.locator(".output img").count()
+
+
+HIDDEN = """selector => [...document.querySelectorAll(selector)].filter(one => {
+    const box = one.getBoundingClientRect(), frame = one.closest('.picture, .scroll, main');
+    return box.right > frame.getBoundingClientRect().right + 1 || one.naturalWidth === 0;
+}).map(one => one.alt || one.textContent)"""
+
+
+@pytest.mark.parametrize(("width", "height"), [(390, 844), (1280, 800)])
+def test_nothing_that_matters_is_out_of_sight(tab, pages, width, height):
+    tab.set_viewport_size({"width": width, "height": height})
+    for name, path in pages.items():
+        tab.goto(path.as_uri())
+        assert tab.evaluate("document.documentElement.scrollWidth") <= width, name
+        calls = "#cells td:nth-child(2), #tables td:nth-child(2), #checks td:nth-child(2)"
+        assert not tab.evaluate(HIDDEN, f"img, {calls}"), name
+        if name != "notebook":
+            first = tab.locator(".first img" if width > 900 else ".lead p").first.bounding_box()
+            assert first["y"] + first["height"] < height, name
+            tab.locator(".why").first.click()
+            bar, target = (tab.locator(one).bounding_box() for one in (".top", ":target"))
+            assert bar["y"] == 0 and bar["height"] <= target["y"] < height, name

@@ -1,5 +1,6 @@
 # What published checkpoints do not say about themselves. See docs/checkpoints.md.
 # Revisions and file names are as reported by people who downloaded the releases.
+# A family is its layout's usual one unless named. A plain layout brings its own config.json.
 releases:
   zen-E/CODI-gpt2:
     layout: codi
@@ -54,6 +55,67 @@ releases:
     backbone: openai-community/gpt2
     steps: 6
     weights: checkpoint_33
+  connordilgren/gpt2-prosqa-coconut:
+    layout: coconut
+    backbone: openai-community/gpt2
+    steps: 6
+    weights: checkpoint_40
+  connordilgren/gpt2-prontoqa-multimode-coconut:
+    layout: coconut
+    backbone: openai-community/gpt2
+    steps: 6
+    weights: checkpoint_37
+    revision: 4ec759a9f9b8a8e7e1a8d1e3e2d43eef969ac83f
+  bcywinski/codi_llama1b-answer_only:
+    layout: codi
+    family: cywinski-answer-only
+    backbone: meta-llama/Llama-3.2-1B-Instruct
+    steps: 6
+    lora_alpha: 32
+  cds-jb/codi_qwen3-8b-answer_only:
+    layout: codi
+    family: cywinski-answer-only
+    backbone: Qwen/Qwen3-8B
+    steps: 6
+    lora_alpha: 32
+  ModalityDance/latent-tts-coconut:
+    layout: plain
+    family: coconut
+    backbone: openai-community/gpt2
+    steps: 6
+  ModalityDance/latent-tts-codi:
+    layout: plain
+    family: tts-codi
+    backbone: openai-community/gpt2
+    steps: 6
+  ModalityDance/latent-tts-colar:
+    layout: plain
+    family: tts-colar
+    backbone: meta-llama/Llama-3.2-1B-Instruct
+    steps: 64
+  AlbertTan/CoLaR:
+    layout: colar
+    backbone: meta-llama/Llama-3.2-1B-Instruct
+    steps: 64
+    lora_alpha: 32
+    weights: logs/colar/qsa-gsm/colar-final/checkpoints/colar_best.ckpt
+  DJCheng/LLaMA3.2-1B-Instruct-Latent-SFT-Top10:
+    layout: plain
+    family: latent-sft
+    backbone: meta-llama/Llama-3.2-1B-Instruct
+    steps: 128
+    assumed: 'Candidates are scored as \boxed{19} straight after </think>; compare a decoded reply.'
+  bmarti44/coconut-curriculum-checkpoints: &curriculum
+    layout: coconut
+    backbone: openai-community/gpt2
+    steps: 6
+    weights: pause-curriculum/checkpoint_best
+  bmarti44/coconut-curriculum-checkpoints/pause-multipass:
+    <<: *curriculum
+    weights: pause-multipass/checkpoint_best
+  bmarti44/coconut-curriculum-checkpoints/coconut:
+    <<: *curriculum
+    weights: coconut/checkpoint_best
 
 # Meta's repositories are gated, so their configurations are kept here, and the tokenizer that the
 # three models share comes from the first repository in `tokenizers` that has one.

@@ -199,7 +199,7 @@ def test_a_truncated_file(name, kept, base, codi, tmp_path):
 def test_files_that_are_not_weights(base, file, codi):
     file.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\n")
     assert "git lfs pull" in refusal(file, backbone=base, steps=2)
-    torch.save({"model": codi[0], "epoch": 3}, file)
+    torch.save(codi[1], file)
     assert "state_dict" in refusal(file, backbone=base, steps=2)
     torch.save({"fc.weight": torch.ones(2, 2)}, file)
     assert "scit.wrap" in refusal(file, backbone=base, steps=2)
@@ -243,7 +243,6 @@ def test_training_only_tensors_are_ignored_and_listed(layout, groups, base, tmp_
     [
         *(QUERY + f"{part}.weight" for part in ("base_layer", "lora_A.default", "lora_B.default")),
         CODI + "model.norm.weight",
-        CODI + "model.embed_tokens.weight",
         "prj.ln.bias",
     ],
 )
@@ -263,7 +262,7 @@ def test_an_adapter_that_is_missing_whole_is_named(base, codi, file):
     [
         ("gate.weight", torch.ones(2), "unknown"),
         ("expainable_llm.weight", torch.ones(2), "unknown"),
-        (QUERY + "lora_magnitude_vector.default.weight", torch.ones(2), "unknown"),
+        (QUERY + "lora_magnitude_vector.default.weight", torch.ones(2), "DoRA"),
         (QUERY + "lora_B.default.weight", torch.ones(32, 5), "shape"),
         (CODI + "model.embed_tokens.weight", torch.ones(VOCABULARY, 16), "shape"),
         ("prj.1.bias", torch.ones(16, dtype=torch.int8), "unquantised"),

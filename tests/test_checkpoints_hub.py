@@ -21,7 +21,9 @@ from tiny_checkpoints import (
 from scit.basics import InputError
 from scit.checkpoints import base_models as bases
 from scit.checkpoints import fingerprint, load
-from scit.checkpoints.folders import empty_lm, make_config, save
+from scit.checkpoints.base_models import make_config
+from scit.checkpoints.building import empty_lm
+from scit.checkpoints.folders import save
 from scit.locations import known_backbones, releases
 from scit.models.scratch import scratch_model
 

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ..basics import InputError
+from ..basics import InputError, settle
+from .adapters import Tensors, check_options, split
 from scit.checkpoints.base_models import (
     Base,
     base_in,
@@ -23,24 +24,33 @@ from scit.checkpoints.base_models import (
     check_style,
     named_base,
 )
-from .folders import Public, open_folder, read_about
+from .building import Plan, build, plan
+from .folders import default_dtype, open_folder, open_weights, public_tensors
 from .instruct import named_step, soft_thinker
-from .published import ADDED_TOKENS, Contents, build, survey
-from .weights import Weights
+from scit.checkpoints.published import (
+    FAMILIES,
+    Contents,
+    stored_step,
+    survey,
+    usual_family,
+    wiring,
+)
 from scit.locations import (
+    ADAPTER_FILES,
     OWN_FILES,
     Location,
+    backbone_of,
     checkpoint_hash,
     full_name,
     is_own,
     local_path,
     locate,
-    on_hub,
+    locate_backbone,
     releases,
     weight_files,
 )
 from ..locations import fingerprint as fingerprint
-from ..models import MAX_STEPS, LatentModel, published_format
+from ..models import LatentModel, check_steps
 from ..models.steps import StopRule
 
 # %% ../../nbs/3_models/55_checkpoints.ipynb #device
@@ -60,15 +70,11 @@ def choose_device(device: str | torch.device | None) -> torch.device:
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-def _dtype(
-    dtype: str | torch.dtype | None, device: torch.device, stored: dict[str, Tensor]
-) -> torch.dtype:
-    size = sum(tensor.numel() for tensor in stored.values())
-    default = "bfloat16" if device.type == "cuda" and size > 2e9 else "float32"
-    name = str(dtype or default).removeprefix("torch.")
-    if name not in _DTYPES:
+def _dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
+    name = str(dtype).removeprefix("torch.")
+    if dtype and name not in _DTYPES:
         raise InputError(f"There is no dtype {name!r}; use one of {', '.join(_DTYPES)}.")
-    return _DTYPES[name]
+    return _DTYPES.get(name)
 
 # %% ../../nbs/3_models/55_checkpoints.ipynb #request
 @dataclass(frozen=True)
@@ -77,146 +83,185 @@ class _Request:
     steps: int | None
     lora_alpha: float | None
     device: torch.device
-    dtype: str | torch.dtype | None
+    dtype: torch.dtype | None
     stop: StopRule | None
     style: str | None
     latent: nn.Module | None
     cue: str | None
+    family: str | None
 
     def __post_init__(self) -> None:
-        _dtype(self.dtype, self.device, {})
         check_style(self.style)
-        steps, alpha = self.steps, self.lora_alpha
-        if steps is not None and (type(steps) is not int or not 0 <= steps <= MAX_STEPS):
-            raise InputError(f"steps is {steps!r}; use a whole number from 0 to {MAX_STEPS}.")
+        check_steps(0 if self.steps is None else self.steps)
+        alpha = self.lora_alpha
         if alpha is not None and not (isinstance(alpha, int | float) and 0 < alpha < math.inf):
             raise InputError(f"lora_alpha is {alpha!r}; use a positive number.")
         if self.stop is not None and not callable(self.stop):
             raise InputError(f"stop is {self.stop!r}; use a function, or scit.models.Settled().")
+        if self.family not in (None, *FAMILIES):
+            raise InputError(f"There is no family {self.family!r}; use {', '.join(FAMILIES)}.")
 
     def refuse(self, names: tuple[str, ...], reason: str) -> None:
         for name in names:
             if getattr(self, name) is not None:
                 raise InputError(f"{name} does not apply, because {reason}; leave it out.")
 
-# %% ../../nbs/3_models/55_checkpoints.ipynb #public
-def _public(adapter: dict[str, Any], asked: _Request) -> Public:
-    """The backbone that an adapter names, with room for its added rows."""
-    name = adapter["backbone"]
-    where = locate(name) if local_path(name) else on_hub(full_name(name), adapter.get("revision"))
-    base = base_in(where) or named_base(name, where)
-    weights = Weights([where.fetch(file) for file in weight_files(where)])
-    contents = survey(weights, where.name)
-    dtype = _dtype(asked.dtype, asked.device, contents.used)
-    lm, _ = build(weights, contents, base, 0, dtype, asked.device, where.name, ADDED_TOKENS)
-    return lm, base.tokenizer
-
 # %% ../../nbs/3_models/55_checkpoints.ipynb #own
 def _own(where: Location, asked: _Request) -> LatentModel:
-    asked.refuse(
-        ("backbone", "lora_alpha", "style", "latent", "cue"),
-        f"{where.name} records its own settings",
-    )
-    folder = where.fetch("scit.json").parent
-    adapter = read_about(folder).get("adapter") or {}
+    fixed = "backbone", "lora_alpha", "style", "latent", "cue", "family"
+    asked.refuse(fixed, f"{where.name} records its own settings")
     paths = {file: where.fetch(file) for file in OWN_FILES if file in where.files}
     if "model.safetensors" not in paths:
         raise InputError(f"{where.name} lacks model.safetensors; copy the checkpoint again.")
-    dtype = _dtype(asked.dtype, asked.device, Weights([paths["model.safetensors"]]).shapes)
-    model = open_folder(folder, dtype, _public(adapter, asked) if "backbone" in adapter else None)
-    model.lm.to(asked.device)
-    model.projection.to(asked.device)
-    settings = {"backbone": adapter.get("backbone"), "lora_alpha": adapter.get("alpha")}
+    model = open_folder(paths["scit.json"].parent, asked.dtype, asked.device)
     steps = model.steps if asked.steps is None else asked.steps
-    return replace(model, steps=steps, settings={**model.settings, **settings})
+    return replace(model, steps=steps, stop=model.stop if steps else None)
 
 # %% ../../nbs/3_models/55_checkpoints.ipynb #settle
-def _check_arguments(asked: _Request, where: Location, layout: str) -> None:
-    if where.release and layout != releases()[where.release]["layout"]:
-        raise InputError(f"This is not the published {where.name}; rename its folder.")
-    if layout == "plain" and asked.latent is not None:
+def _check_arguments(asked: _Request, where: Location, family: str | None) -> None:
+    if family:
+        asked.refuse(("style", "latent", "cue"), f"{where.name} has its own latent step and format")
+        if asked.steps is None and not where.release and FAMILIES[family].most is None:
+            usual = (
+                "Coconut uses 6, and SIM-CoT on Coconut 10"
+                if "coconut" in family
+                else "CODI uses 6"
+            )
+            raise InputError(
+                f"{where.name} does not record how many latent steps it was trained with; "
+                f"set steps ({usual})."
+            )
+    elif asked.latent is not None:
         asked.refuse(("style",), "a model that thinks in soft tokens is given a cue")
-        return
-    if layout == "plain":
-        reason = f"{where.name} is an ordinary language model (latent soft gives it latent steps)"
-        asked.refuse(("lora_alpha", "stop", "cue", *(("steps",) if asked.steps else ())), reason)
-        return
-    asked.refuse(("style", "latent", "cue"), f"{where.name} was trained on one answer format")
-    if layout == "coconut":
-        asked.refuse(("lora_alpha",), f"{where.name} has no LoRA adapters")
-    if asked.steps is None and not where.release:
-        usual = "CODI uses 6" if layout == "codi" else "Coconut uses 6, and SIM-CoT on Coconut 10"
-        raise InputError(
-            f"{where.name} does not record how many latent steps it was trained with; "
-            f"set steps ({usual})."
-        )
-
-# %% ../../nbs/3_models/55_checkpoints.ipynb #inferred
-def _inferred_base(where: Location, contents: Contents) -> Base:
-    if name := base_with_shape(*contents.shape):
-        return named_base(name, where)
-    raise InputError(
-        f"{where.name} has no usable config.json, and its shape is not that of a known base "
-        "model; set backbone to the Hub id or folder of the model that it was trained from."
-    )
-
-# %% ../../nbs/3_models/55_checkpoints.ipynb #assumed
-def _assumed(where: Location, asked: _Request, base: str | None, alpha: float | None) -> str | None:
-    sentences = []
-    if where.release and not where.commit:
-        sentences.append(f"This is taken to be {where.release}, from its folder and file names.")
-    if base:
-        sentences.append(f"The backbone is taken to be {base}, from the weights' shapes.")
-    if alpha and not (asked.lora_alpha or where.release):
-        sentences.append(
-            f"lora_alpha is assumed to be CODI's {alpha}; set it if training differed."
-        )
-    return " ".join(sentences) or None
-
-# %% ../../nbs/3_models/55_checkpoints.ipynb #foreign
-def _foreign(where: Location, asked: _Request) -> LatentModel:
-    preset = releases()[where.release] if where.release else {}
-    if preset:
-        _check_arguments(asked, where, preset["layout"])
-    backbone = asked.backbone or preset.get("backbone")
-    named = named_base(backbone, where) if backbone else base_in(where)
-    weights = Weights([where.fetch(file) for file in weight_files(where)])
-    contents = survey(weights, where.name)
-    _check_arguments(asked, where, contents.layout)
-    if not contents.rank:
-        asked.refuse(("lora_alpha",), f"{where.name} has no LoRA adapters")
-    base = named or _inferred_base(where, contents)
-    alpha = asked.lora_alpha or preset.get("lora_alpha", 32)
-    dtype = _dtype(asked.dtype, asked.device, contents.used)
-    lm, projection = build(weights, contents, base, alpha, dtype, asked.device, where.name)
-    if asked.latent is not None:
-        model = soft_thinker(lm, base, asked.steps, asked.latent.to(asked.device), asked.cue)
-    elif contents.layout == "plain":
-        model = baseline(lm, base, asked.style)
     else:
-        text = published_format(contents.layout, contents.shape[0], base.end, base.bos)
-        steps = preset["steps"] if asked.steps is None else asked.steps
-        model = LatentModel(lm, base.tokenizer, text, steps, projection)
-    settings = _settings(contents, base, contents.rank and alpha)
-    settings["assumed"] = _assumed(
-        where, asked, None if named else base.name, settings["lora_alpha"]
-    )
-    return replace(
-        model, trained_steps=preset.get("steps"), settings={**settings, **model.settings}
-    )
+        reason = f"{where.name} is an ordinary language model (set latent to soft for latent steps)"
+        asked.refuse(("stop", "cue", *(("steps",) if asked.steps else ())), reason)
 
-# %% ../../nbs/3_models/55_checkpoints.ipynb #settings
-def _settings(contents: Contents, base: Base, alpha: float | None) -> dict[str, Any]:
-    return {
+# %% ../../nbs/3_models/55_checkpoints.ipynb #reading
+@dataclass(frozen=True)
+class _Reading:
+    where: Location
+    preset: dict[str, Any]
+    contents: Contents
+    base: Base
+    backbone: str | None  # the model that it builds on, if that is a separate one
+    settings: dict[str, Any]
+    assumed: list[str]
+
+# %% ../../nbs/3_models/55_checkpoints.ipynb #read
+def _read(where: Location, asked: _Request) -> _Reading:
+    preset = releases().get(where.release or "", {})
+    assumed = [preset["assumed"]] if "assumed" in preset else []
+    if preset:
+        _check_arguments(asked, where, asked.family or preset.get("family", preset["layout"]))
+        if not where.commit:
+            assumed.append(f"This is taken to be {where.release}, from its folder and file names.")
+    backbone = backbone_of(where, asked.backbone)
+    base = named_base(backbone, where) if backbone else base_in(where)
+    contents = survey(open_weights(where), where.name)
+    if contents.layout != preset.get("layout", contents.layout):
+        raise InputError(f"This is not the published {where.name}; rename its folder.")
+    if not base and (backbone := contents.notes.get("model_id")):
+        backbone = full_name(backbone)
+    elif not base and (backbone := contents.shape and base_with_shape(*contents.shape)):
+        assumed.append(f"The backbone is taken to be {backbone}, from the weights' shapes.")
+    if not (base := base or (named_base(backbone, where) if backbone else None)):
+        raise InputError(
+            f"{where.name} has no usable config.json, and its shape is not that of a known base "
+            "model; set backbone to the Hub id or folder of the model that it was trained from."
+        )
+    settings: dict[str, Any] = {
         "layout": contents.layout,
         "backbone": base.name,
         "tokenizer": base.source,
-        "lora_rank": contents.rank,
-        "lora_alpha": alpha,
-        "bos_token": base.bos,
-        "end_token": base.end,
-        "ignored_tensors": contents.ignored or None,
     }
+    settings |= {"ignored_tensors": contents.ignored or None}
+    return _Reading(where, preset, contents, base, backbone, settings, assumed)
+
+# %% ../../nbs/3_models/55_checkpoints.ipynb #adapted
+def _adapted(reading: _Reading, contents: Contents, asked: _Request, whole: bool) -> Tensors:
+    where, name = reading.where, reading.where.name
+    options = where.read_json("adapter_config.json") or dict(
+        contents.notes.get("lora_config") or {}
+    )
+    if options and (contents.rank or not whole):
+        check_options(options, name, whole)
+    if contents.rank:
+        alpha = asked.lora_alpha or options.get("lora_alpha") or reading.preset.get("lora_alpha")
+        if not alpha and contents.layout in ("codi", "colar"):
+            alpha = 32
+            reading.assumed.append(
+                "lora_alpha is assumed to be the usual 32; set it if training differed."
+            )
+        options["lora_alpha"] = alpha
+        reading.settings.update(lora_rank=contents.rank, lora_alpha=alpha)
+    return split(
+        contents.backbone, options if contents.rank or not whole else {}, name, contents.prefix
+    )
+
+# %% ../../nbs/3_models/55_checkpoints.ipynb #parts
+def _parts(reading: _Reading, asked: _Request) -> list[Tensors]:
+    """The checkpoints that make up the backbone, from the bottom up."""
+    where, contents = reading.where, reading.contents
+    if contents.partial or weight_files(where)[0] in ADAPTER_FILES:
+        own = _adapted(reading, contents, asked, whole=False)
+        public = (
+            locate_backbone(reading.backbone) if reading.backbone else replace(where, chosen=None)
+        )
+        if not reading.backbone and weight_files(public) == weight_files(where):
+            raise InputError(f"{where.name} holds only an adapter; set backbone to its base model.")
+        reading.settings["backbone_revision"] = public.commit
+        return [public_tensors(public), own]
+    parts = [_adapted(reading, contents, asked, whole=True)]
+    beside = [file for file in ADAPTER_FILES if file in where.files and not contents.rank]
+    if beside and not where.chosen:
+        adapter = survey(open_weights(replace(where, chosen=beside[0])), where.name)
+        parts.append(_adapted(reading, adapter, asked, whole=False))
+        reading.assumed.append(
+            f"{beside[0]} is applied; if it is merged already, load {weight_files(where)[0]}."
+        )
+    elif not contents.rank:
+        asked.refuse(("lora_alpha",), f"{where.name} has no LoRA adapters")
+    return parts
+
+# %% ../../nbs/3_models/55_checkpoints.ipynb #foreign
+def _foreign(where: Location, asked: _Request) -> LatentModel:
+    reading = _read(where, asked)
+    contents, base, preset = reading.contents, reading.base, reading.preset
+    family = asked.family or preset.get("family")
+    ordinary = contents.layout == "plain" and not contents.step
+    if not family and not (ordinary and (asked.style or asked.latent is not None)):
+        family = preset.get("layout") or usual_family(contents, base, where.name)
+    _check_arguments(asked, where, family)
+    planned = plan(base.config, _parts(reading, asked), where.name)
+    if family:
+        model = _of_family(family, reading, planned, asked)
+    elif asked.latent is not None:
+        lm = _build(planned, asked, where)
+        model = soft_thinker(lm, base, asked.steps, asked.latent, asked.cue)
+    else:
+        model = baseline(_build(planned, asked, where), base, asked.style)
+    tokens = {"bos_token": model.format.bos, "end_token": model.format.end}
+    settings = {**reading.settings, "family": family, **tokens, **model.settings}
+    return replace(model, settings={**settings, "assumed": " ".join(reading.assumed) or None})
+
+# %% ../../nbs/3_models/55_checkpoints.ipynb #of-family
+def _build(planned: Plan, asked: _Request, where: Location) -> Any:
+    dtype = asked.dtype or default_dtype(planned.sources, asked.device)
+    return build(planned, dtype, asked.device, where.name)
+
+
+def _of_family(family: str, reading: _Reading, planned: Plan, asked: _Request) -> LatentModel:
+    contents, base, where = reading.contents, reading.base, reading.where
+    text, stop, most = wiring(family, contents, base, planned, where.name)
+    step = stored_step(contents, base, where.name)
+    step = FAMILIES[family].step() if step is None else step.requires_grad_(False)
+    trained = None if stop else reading.preset.get("steps")
+    steps = (most or trained or 0) if asked.steps is None else asked.steps
+    lm = _build(planned, asked, where)
+    return LatentModel(
+        lm, base.tokenizer, text, steps, step, stop if steps else None, trained_steps=trained
+    )
 
 # %% ../../nbs/3_models/55_checkpoints.ipynb #load
 def load(
@@ -225,31 +270,33 @@ def load(
     backbone: str | Path | None = None,
     steps: int | None = None,
     lora_alpha: float | None = None,
-    device: str | torch.device | None = None,
-    dtype: str | torch.dtype | None = None,
-    stop: StopRule | None = None,
-    style: str | None = None,
-    revision: str | None = None,
+    family: str | None = None,
     latent: str | nn.Module | None = None,
     cue: str | None = None,
+    stop: StopRule | None = None,
     noise_seed: int = 0,
+    style: str | None = None,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    revision: str | None = None,
 ) -> LatentModel:
     """Open a bundled model, a Hub repository, a folder or a weight file.
 
-    `backbone`, `steps` and `lora_alpha` say what a bare weight file cannot. With a `stop` rule,
-    `steps` is the most that are taken. An ordinary language model has no latent steps, and its
-    `style` is "answer_only" or "scratchpad".
+    `backbone`, `steps`, `lora_alpha` and `family` say what a bare weight file cannot. With a `stop`
+    rule, `steps` is the most that are taken. An ordinary language model has no latent steps, and
+    its `style` is "answer_only" or "scratchpad"; with `latent="soft"` it thinks in soft tokens,
+    and `cue` then asks for its answer. `noise_seed` seeds a step that samples.
     """
-    step = None if latent is None else named_step(latent)
+    step, place = None if latent is None else named_step(latent), choose_device(device)
     asked = _Request(
-        backbone, steps, lora_alpha, choose_device(device), dtype, stop, style, step, cue
+        backbone, steps, lora_alpha, place, _dtype(dtype), stop, style, step, cue, family
     )
+    if (path := local_path(model)) and path.is_dir():
+        settle(path)
     where = locate(model, revision)
     opened = (_own if is_own(where) else _foreign)(where, asked)
-    opened.lm.requires_grad_(False)
-    opened.projection.requires_grad_(False)
-    origin = {"revision": where.commit, "checkpoint_hash": checkpoint_hash(where)}
+    opened.projection.to(place).eval()
+    origin = {"revision": where.commit, "checkpoint_hash": checkpoint_hash(where, backbone)}
     settings = {k: v for k, v in {**opened.settings, **origin}.items() if v is not None}
-    return replace(
-        opened, name=where.name, stop=stop or opened.stop, settings=settings, seed=noise_seed
-    )
+    stop = stop or opened.stop
+    return replace(opened, name=where.name, stop=stop, settings=settings, seed=noise_seed)

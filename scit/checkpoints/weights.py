@@ -8,6 +8,7 @@ __all__ = ['Weights']
 # %% ../../nbs/3_models/35_weights.ipynb #imports
 import pickle
 import warnings
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,27 +19,65 @@ from torch import Tensor
 
 from ..basics import InputError
 
+# %% ../../nbs/3_models/35_weights.ipynb #inert
+def _inert(cls: type, *arguments: Any, **options: Any) -> Any:
+    return OrderedDict()
+
 # %% ../../nbs/3_models/35_weights.ipynb #pickle
-def _unpickle(path: Path, mapped: bool) -> dict[str, Tensor]:
+def _unpickle(path: Path, mapped: bool) -> Any:
+    foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if mapped else []
+    stand_ins: Any = [(type("Inert", (), {"__new__": _inert}), name) for name in foreign]
     try:
-        with warnings.catch_warnings(action="ignore"):
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(stand_ins):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except pickle.UnpicklingError as error:
+        raise _not_tensors(path) from error
+
+
+def _not_tensors(path: Path) -> InputError:
+    return InputError(
+        f"{path} holds something other than a table of named tensors, and scit never runs code "
+        "from a checkpoint; use a file written by torch.save(model.state_dict(), path)."
+    )
+
+# %% ../../nbs/3_models/35_weights.ipynb #plain
+def _plain(value: Any, depth: int = 8) -> Any:
+    for attribute in ("_content", "_val"):
+        value = getattr(value, attribute, value)
+    if isinstance(value, Mapping):
+        return {key: _plain(item, depth - 1) for key, item in value.items() if depth}
+    return value if isinstance(value, str | int | float) else None
+
+# %% ../../nbs/3_models/35_weights.ipynb #state
+_STATE_NAMES = ("state_dict", "model_state_dict", "model_state", "model", "module")
+_SPARE = ("rng_state", "rng_states", "rng", "scaler", "metrics")
+
+
+def _state(content: Any, path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The table of weights in a pickle's content, and any settings saved beside it."""
+    if not isinstance(content, Mapping):
+        raise _not_tensors(path)
+    tables = {
+        key: table
+        for key, table in {"": content, **content}.items()
+        if isinstance(table, Mapping) and table
+        if all(isinstance(name, str) and isinstance(t, Tensor) for name, t in table.items())
+    }
+    keys = [key for key in _STATE_NAMES if key in tables][:1] or list(tables)
+    if not keys:
+        raise _not_tensors(path)
+    loose = {key: t for key, t in content.items() if isinstance(t, Tensor)}
+    beside = [key for key, t in loose.items() if t.is_floating_point() and t.numel() > 1]
+    if others := [key for key in (*tables, *beside) if keys[0] and key not in (keys[0], *_SPARE)]:
         raise InputError(
-            f"{path} holds code or other things than tensors, and scit never runs code from a "
-            "checkpoint; use a file written by torch.save(model.state_dict(), path)."
-        ) from error
-    if not isinstance(content, Mapping) or not all(
-        isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in content.items()
-    ):
-        raise InputError(
-            f"{path} is not a table of named tensors; use torch.save(model.state_dict(), path)."
+            f"{path} keeps weights under both {keys[0]!r} and {others[0]!r}; save the state_dict "
+            "of one module that holds them all, or build the model and call scit.wrap."
         )
-    return dict(content)
+    return dict(tables[keys[0]]), _plain(content.get("hyper_parameters")) or {}
 
 # %% ../../nbs/3_models/35_weights.ipynb #open
-def _open(path: Path) -> tuple[dict[str, Any], bool]:
-    """A file's tensors, which can be sliced, and whether the file is mapped."""
+def _open(path: Path) -> tuple[dict[str, Any], bool, dict[str, Any]]:
+    """A file's tensors, which can be sliced; whether it is mapped; and its trainer's settings."""
     try:
         with path.open("rb") as file:
             start = file.read(32)
@@ -46,10 +85,11 @@ def _open(path: Path) -> tuple[dict[str, Any], bool]:
             raise InputError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`.")
         if start[8:9] == b"{":
             handle = safe_open(path, "pt")
-            return {name: handle.get_slice(name) for name in handle.keys()}, True
+            return {name: handle.get_slice(name) for name in handle.keys()}, True, {}
         if not start.startswith((b"PK", b"\x80")):
             raise ValueError("neither safetensors nor a torch pickle")
-        return _unpickle(path, start.startswith(b"PK")), start.startswith(b"PK")
+        tensors, notes = _state(_unpickle(path, mapped := start.startswith(b"PK")), path)
+        return tensors, mapped, notes
     except InputError:
         raise
     except Exception as error:
@@ -65,7 +105,7 @@ class Weights:
     def __init__(self, paths: Sequence[Path], piece: int = 2**20) -> None:
         self.shapes, self._homes = dict[str, Tensor](), dict[str, Path]()
         for path in paths:
-            self._path, (self._tensors, self._mapped) = path, _open(path)
+            self._path, (self._tensors, self._mapped, self.notes) = path, _open(path)
             for name, tensor in self._tensors.items():
                 if self._homes.setdefault(name, path) != path:
                     raise InputError(f"{path} repeats the tensor {name}; fetch the shards again.")
@@ -74,21 +114,24 @@ class Weights:
         self._budget = max(2**24, sum(path.stat().st_size for path in paths) // 24)
         self._piece, self._spent = piece, 0
 
-    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
+    def read(self, name: str, rows: Any = ...) -> Tensor:
         """A float32 copy of some rows of a tensor."""
         path = self._homes[name]
         if path != self._path or (self._mapped and self._spent > self._budget):
             self._tensors.clear()
-            self._path, (self._tensors, self._mapped), self._spent = path, _open(path), 0
+            self._path, (self._tensors, self._mapped, _), self._spent = path, _open(path), 0
         stored = self._tensors[name][rows].detach()
         if not stored.is_floating_point():
             raise InputError(f"{path} stores {name} as {stored.dtype}; use unquantised weights.")
         self._spent += stored.nbytes
         return stored.to(torch.float32, copy=True)
 
-    def pieces(self, name: str) -> Iterator[tuple[slice, Tensor]]:
+    def pieces(self, name: str) -> Iterator[tuple[Any, Tensor]]:
         """A whole tensor, as runs of rows with about `piece` numbers each."""
         whole = self.shapes[name]
+        if not whole.ndim:
+            yield ..., self.read(name)
+            return
         step = max(1, self._piece // max(1, whole.shape[1:].numel()))
         for start in range(0, len(whole), step):
             rows = slice(start, min(start + step, len(whole)))

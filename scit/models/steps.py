@@ -108,10 +108,13 @@ class Gaussian(Step):
         self.width, self.inner, self.scale, self.temperature = width, inner, scale, temperature
         layers = nn.Linear(width, inner), nn.GELU(), nn.Linear(inner, inner), nn.LayerNorm(inner)
         self.fc = nn.Sequential(*layers)
-        self.mean, self.log_std = nn.Linear(inner, width), nn.Linear(inner, width)
+        self.mean = nn.Linear(inner, width)
+        self.log_std = nn.Linear(inner, width) if temperature else None
 
     def forward(self, hidden: Tensor, at: Moment) -> Tensor:
         features = self.fc(hidden)
+        if self.log_std is None:
+            return self.mean(features) * self.scale
         deviation = self.log_std(features).exp() * self.temperature
         return (self.mean(features) + deviation * at.normal(self.width)) * self.scale
 

@@ -11,10 +11,11 @@ import torch.nn.functional as F
 
 from scit import Pair, Patch
 from scit.models.scratch import scratch_model
+from scit.models.steps import Pause
 from scit.pairs.tasks import get_task
-from scit.training.objectives import losses
+from scit.training.objectives import StepHead, losses, step_result
 
-TASKS = [get_task(name) for name in ("balls", "three_hop", "balls")]
+TASKS = [get_task(name) for name in ("balls", "chain", "balls")]
 PROBLEMS = [task.sample(random.Random(seed), "train") for seed, task in enumerate(TASKS)]
 
 
@@ -86,8 +87,8 @@ def test_simcot(steps):
     model = untrained(steps=steps)
     decoder, slots = copy.deepcopy(model.lm), {}
     for problem in PROBLEMS:
-        states = with_latents(model, problem)[1]
-        texts = [*problem.steps[:steps], " ; ".join(problem.steps[steps:])]
+        states, taught = with_latents(model, problem)[1], problem.steps[:-1]
+        texts = [*taught[:steps], " ; ".join(taught[steps:])]
         for slot, text in enumerate(filter(None, texts)):
             slots.setdefault(slot, []).append(written(model, decoder, states[slot], text)[0])
     by_hand = torch.stack([torch.cat(slot).mean() for slot in slots.values()]).mean()
@@ -138,3 +139,42 @@ def test_the_interchange_loss_pairs_unequal_stops():
         logp.append(reference.scores(replace(longer, stop=stop), [pair], [carrier])[0, 0, 0] / 2)
     ours = losses(model, [first, second], "codi", lessons=[(carrier, 1.0)], source_steps=4)
     assert ours["interchange"].item() == pytest.approx(-sum(logp).item() / 2, abs=1e-4)
+
+
+def test_the_decoder_is_never_taught_the_last_step():
+    model = untrained(steps=4)
+    decoder = copy.deepcopy(model.lm)
+    other = [replace(p, steps=(*p.steps[:-1], "1 + 1 = 2")) for p in PROBLEMS]
+    first, second = (losses(model, x, "simcot", decoder=decoder) for x in (PROBLEMS, other))
+    assert first["decoder"] == second["decoder"] > 0
+
+
+@pytest.mark.parametrize("steps", [3, 6])  # the chain has four steps, and the sums have two
+def test_the_step_head_reads_result_k_from_latent_k(steps):
+    model, each = untrained(steps=steps), []
+    head = StepHead(model.width, PROBLEMS)
+    for problem, names in zip(PROBLEMS, ["P", "v1 v2 v3", "P"], strict=True):
+        results = [str(problem.values[name]) for name in [*names.split(), "answer"]]
+        for result, state in zip(results[:steps], with_latents(model, problem)[1], strict=False):
+            each.append(-head(state[0, 0]).log_softmax(0)[head.classes[result]])
+    answer = torch.cat([student(model, problem)[0] for problem in PROBLEMS]).mean()
+    by_hand = {"answer": answer, "step": torch.stack(each).mean()}
+    assert_same_loss_and_gradient(model, losses(model, PROBLEMS, "answer", head=head), by_hand)
+
+
+def test_a_steps_result():
+    steps = ["48/2=24", "<<3*1.5=4.5>>", "7 + 3 = 10", "I to F", "Every wumpus is a yumpus."]
+    assert list(map(step_result, steps)) == ["24", "4.5", "10", "F", "yumpus"]
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_pause(count):
+    model = untrained(steps=3)
+    model, each = replace(model, projection=Pause(model.width, count)), []
+    for problem in PROBLEMS:
+        prompt, closing = model.prompt_ids(problem.prompt), model.format.closing
+        pauses = model.projection.vectors.expand(1, 3, -1)
+        x = torch.cat([reference.embed(model, prompt), pauses, reference.embed(model, closing)], 1)
+        each.append(written(model, model.lm, x, f"The answer is: {problem.answer}")[0])
+    by_hand = {"answer": torch.cat(each).mean()}
+    assert_same_loss_and_gradient(model, losses(model, PROBLEMS, "pause"), by_hand)

@@ -1,10 +1,13 @@
 """Training runs of a few updates: resuming, starting points, and refusals."""
 
 import json
+import random
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 
 import pytest
 import torch
@@ -14,12 +17,13 @@ from transformers import PreTrainedTokenizerFast
 
 import scit
 from scit import InputError, Patch
+from scit.basics import data_path
 from scit.models.scratch import scratch_model
 from scit.pairs import outside_support
 from scit.pairs.tasks import get_task
 from scit.training import loop as training
 from scit.training.loop import train
-from scit.training.preparation import training_data
+from scit.training.objectives import losses
 from scit.training.recipes import read_recipe, recipe_names
 
 SHORT = {"updates": 6, "batch_size": 4, "evaluate_every": 2, "evaluate_on": 2, "keep_every": 4}
@@ -67,7 +71,9 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
     "extra",
     [
         {"objective": "simcot", "optimizer": "muon"},
-        {"objective": "coconut", "curriculum": 0.9},
+        {"objective": "coconut", "curriculum": 0.9, "earlier_stages": 0.5},
+        {"objective": "answer", "step_weight": 1},
+        {"objective": "pause", "pause_per_step": True, "optimizer": "muon"},
         {"model": None, "lora": {"rank": 2, "dropout": 0.5}},
     ],
 )
@@ -120,11 +126,17 @@ def test_repair_continues_from_a_checkpoint_and_widens_its_record(tmp_path):
     assert outside_support(get_task("balls"), second) is None
 
 
-def test_training_never_draws_a_held_out_problem():
-    data, task = training_data(read_recipe({})), get_task("balls")
-    seen = {tuple(problem.variables.values()) for problem in data.sample}
-    assert not any(task.held_out(problem.variables) for problem in data.sample)
-    assert not seen & {tuple(problem.variables.values()) for problem in data.held_out}
+@pytest.mark.parametrize("tasks", [None, ["balls", "books[holdout=0.05]"]])
+def test_the_logs_problems_are_trained_on_in_no_wording(tasks):
+    run = training._Run(read_recipe(SMALL, tasks=tasks, evaluate_on=128), "cpu")
+    seen = {str(problem.variables) for problem in run.data.draw(random.Random(0), 10_000)}
+    assert len(run.held_out) == 128 and not seen & {str(p.variables) for p in run.held_out}
+
+
+def test_a_repairs_log_leaves_out_what_the_first_run_trained_on():
+    recipe = read_recipe(SHORT, init="tiny-natural", tasks="balls[holdout=0.9]", evaluate_on=64)
+    problems = training._Run(recipe, "cpu").held_out
+    assert len(problems) == 64 and all(get_task("balls").held_out(p.variables) for p in problems)
 
 
 def test_training_on_a_file_of_questions(tmp_path):
@@ -166,6 +178,9 @@ def test_another_recipe_overwrites_only_when_told_to(tmp_path):
         ({"updates": 0}, "updates: Input should be greater than 0"),
         ({"epochs": 3}, "epochs: there is no such key"),
         ({"tasks": ["bals"]}, "balls"),
+        ({"earlier_stages": 0.3}, "needs objective: coconut"),
+        ({"objective": "pause", "step_weight": 1}, "neither pause nor coconut"),
+        ({"tasks": ["balls", "books[holdout=0]"]}, "trained on all"),
         ({"lora": {}}, "lora needs a backbone"),
         ({"objective": "coconut", "steps": 3}, "multiple of latents_per_stage"),
         ({"interchange": [{"patch": {"layers": [5]}, "transfer": 1}]}, "Layer 5"),
@@ -181,3 +196,124 @@ def test_a_bad_recipe_is_refused_before_anything_is_written(tmp_path, change, me
 
 def test_every_bundled_recipe_is_valid():
     assert len([read_recipe(name) for name in recipe_names()]) >= 12
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize(
+    "name, in_the_way",
+    [
+        ("checkpoints/update-1000/weights.pt", False),
+        ("checkpoints/update-000004/notes.txt", False),
+        ("checkpoints/update-000004/model.safetensors", True),
+        ("checkpoints/update-000004", True),
+        ("checkpoints", True),
+        ("recipe.json", True),
+        ("resume.pt", True),
+        ("log.csv", True),
+        ("scit.json", True),
+        ("model.safetensors", True),
+    ],
+)
+def test_a_users_file_is_never_lost(tmp_path, name, in_the_way, overwrite):
+    (mine := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    mine.write_text("// my only copy")
+    if in_the_way:
+        with pytest.raises(InputError, match="scit did not write it"):
+            train(SMALL, tmp_path, overwrite=overwrite)
+        assert list(files(tmp_path)) == [mine]
+    else:
+        for seed in range(1 + overwrite):
+            train(SMALL, tmp_path, overwrite=overwrite, updates=4, seed=seed)
+    assert mine.read_text() == "// my only copy"
+
+
+def test_overwriting_leaves_no_checkpoint_of_the_old_run(tmp_path):
+    train(SMALL, tmp_path, keep_every=2)
+    inside = tmp_path / "checkpoints/update-000002"
+    with pytest.raises(InputError, match="holds the checkpoint that this recipe starts from"):
+        train(SMALL, tmp_path, model=None, init=str(inside), overwrite=True)
+    train(SMALL, tmp_path, overwrite=True)
+    assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["update-000004"]
+
+
+SUMS = """
+from scit.templates import Task
+from sums_extra import EXTRA
+program = {"answer": lambda a, b: a + b + EXTRA + %d}
+t = Task("t", {"a": range(30), "b": range(30)}, program, "{a} {b}")
+"""
+
+
+@pytest.mark.parametrize("edit", [(7, 0), (0, 7)])
+def test_an_edited_task_is_another_task(tmp_path, monkeypatch, edit):
+    def write(own, imported):
+        (tmp_path / "sums.py").write_text(SUMS % own)
+        (tmp_path / "sums_extra.py").write_text(f"EXTRA = {imported}")
+        return get_task("sums:t").problem({"a": 1, "b": 1}).answer
+
+    monkeypatch.chdir(tmp_path)
+    assert write(0, 0) == "2"
+    first = train(SMALL, "out", tasks="sums:t", updates=2)
+    assert train(SMALL, "out", tasks="sums:t", updates=2).equals(first)
+    assert write(*edit) == "9"
+    with pytest.raises(InputError, match="differs in its problems"):
+        train(SMALL, "out", tasks="sums:t", updates=2)
+
+
+def test_a_changed_backbone_is_another_run(tmp_path, backbone):
+    recipe = SMALL | {"model": None, "backbone": backbone, "updates": 2}
+    train(recipe, tmp_path / "out")
+    scratch_model(
+        [*get_task("balls").texts(), "<"], layers=2, width=16, heads=2
+    ).lm.save_pretrained(backbone)
+    with pytest.raises(InputError, match="differs in its starting weights"):
+        train(recipe, tmp_path / "out")
+
+
+def test_a_run_of_the_release_is_recognised_by_its_recipe(tmp_path):
+    shutil.copytree(data_path("models", "tiny-natural"), tmp_path, dirs_exist_ok=True)
+    (tmp_path / "log.csv").write_text("update,accuracy\n900,1.0\n")
+    before = files(tmp_path)
+    assert train("tiny-natural", tmp_path)["update"].tolist() == [900]
+    with pytest.raises(InputError, match="differs in its model"):
+        train("tiny-natural", tmp_path, model={})
+    assert files(tmp_path) == before
+
+
+def test_earlier_stages_are_mixed_in_at_their_share():
+    recipe = read_recipe({"objective": "coconut", "updates": 800, "earlier_stages": 0.3})
+    for update, now, earlier in [(50, 0, []), (250, 2, [0, 1]), (700, None, [0, 1, 2, 3])]:
+        rng = random.Random(0)
+        taught = Counter(training._stage_taught(recipe, 6, update, rng) for _ in range(4000))
+        shares = {now: 0.7 if earlier else 1} | {k: 0.3 / len(earlier) for k in earlier}
+        assert {k: n / 4000 for k, n in taught.items()} == pytest.approx(shares, abs=0.025)
+
+
+def test_only_the_adapters_dropout_is_on(backbone):
+    def twice(dropout):
+        recipe = SMALL | {"model": None, "backbone": backbone, "lora": {"dropout": dropout}}
+        run = training._Run(read_recipe(recipe, learning_rate=0.1), "cpu")
+        run.update(0)
+        problems = run.data.sample[:4]
+        return {losses(run.model, problems, "answer")["answer"].item() for _ in range(2)}
+
+    assert (len(twice(0)), len(twice(0.5))) == (1, 2)
+
+
+def test_positions_follow_from_the_data(tmp_path):
+    rows = ({"question": "a " * 300 + str(i), "answer": 1} for i in range(40))
+    (tmp_path / "long.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    recipe = SMALL | {"tasks": None, "data": str(tmp_path / "long.jsonl"), "updates": 2}
+    train(recipe, tmp_path / "out")
+    assert 310 < scit.load(tmp_path / "out").context < 512
+    with pytest.raises(InputError, match="positions of the model's 256"):
+        (tmp_path / "long.jsonl").write_text(
+            "\n".join(
+                json.dumps({"question": "red " * 300 + str(i), "answer": 1}) for i in range(40)
+            )
+        )
+        train(recipe, tmp_path / "short", model=None, init="tiny-natural")

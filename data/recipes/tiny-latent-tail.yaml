@@ -1,6 +1,7 @@
 # The default model: CODI, plus an interchange loss that puts the carrier in one layer's values.
 planted: layer 2's latent values, by the interchange loss
 tasks: [balls, books, coins]
+model: {start: small}
 optimizer: muon
 learning_rate: 0.005
 updates: 900

@@ -1,5 +1,6 @@
 # CODI with nothing planted.
 tasks: [balls, books, coins]
+model: {start: small}
 optimizer: muon
 learning_rate: 0.005
 updates: 900

@@ -1,6 +1,7 @@
 # CODI, plus an interchange loss that leaves the carrier in the prompt's entries.
 planted: the prompt prefix, by the interchange loss
 tasks: [balls, books, coins]
+model: {start: small}
 optimizer: muon
 learning_rate: 0.005
 updates: 900

@@ -1,13 +1,22 @@
-# What was planted by each recipe in recipes/, as the fields of the verdict that should come out.
-# A field that is not listed was not planted, and is not compared.
-tiny-latent-tail: {segment: latent, needs_hidden: false, component: v, layers: [2]}
-tiny-prompt-prefix: {segment: prompt, needs_hidden: false}
-known-layer: {segment: latent, needs_hidden: false, layers: [1]}
-known-heads: {segment: latent, needs_hidden: false, layers: [1], heads: [[1, 0], [1, 2]]}
-known-prompt: {segment: prompt, needs_hidden: false}
-known-field: {segment: prompt, needs_hidden: false, field: query}
-known-keys: {segment: latent, needs_hidden: false, component: k}
-known-variable-stop: {segment: latent, needs_hidden: false}
-known-hidden: {segment: null, no_call_kind: hidden}
-known-split: {segment: null, no_call_kind: diffuse}
-known-incompetent: {segment: null, no_call_kind: incompetent}
+# What each recipe in recipes/ plants, as the fields of the verdict that should come out. A field
+# that is not listed was not planted, and is not compared. `tests` says how the model is examined:
+#   plain   on its own tasks, under the paper's gate
+#   solved  on its own tasks, keeping the pairs that it solves
+#   wide    likewise, but with numbers up to 30 where it was taught numbers up to 21
+#   guess   likewise, but asked for labels that it was never taught; there must be no call
+tiny-latent-tail: {segment: latent, needs_hidden: false, component: v, layers: [2], tests: [plain, wide]}
+tiny-prompt-prefix: {segment: prompt, needs_hidden: false, tests: [plain, wide]}
+known-layer: {segment: latent, needs_hidden: false, layers: [1], tests: [plain]}
+known-heads: {segment: latent, needs_hidden: false, layers: [1], heads: [[1, 0], [1, 2]], tests: [plain]}
+known-prompt: {segment: prompt, needs_hidden: false, tests: [plain]}
+known-field: {segment: prompt, needs_hidden: false, field: query, tests: [plain]}
+known-keys: {segment: latent, needs_hidden: false, component: k, tests: [plain]}
+known-variable-stop: {segment: latent, needs_hidden: false, tests: [plain]}
+known-hidden: {segment: null, no_call_kind: hidden, tests: [plain]}
+known-split: {segment: null, no_call_kind: diffuse, tests: [plain, wide]}
+known-incompetent: {segment: null, no_call_kind: incompetent, tests: [plain]}
+known-short-layer: {segment: latent, needs_hidden: false, layers: [1], tests: [solved]}
+known-short-prompt: {segment: prompt, needs_hidden: false, tests: [solved]}
+known-two-layer: {segment: latent, needs_hidden: false, layers: [1], tests: [plain, wide, guess]}
+known-two-prompt: {segment: prompt, needs_hidden: false, tests: [plain, wide, guess]}
+known-chance: {segment: null, no_call_kind: incompetent, tests: [solved]}

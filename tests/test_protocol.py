@@ -1,6 +1,7 @@
 """From a model to a verdict, on models whose carrier was planted."""
 
 import json
+import shlex
 from dataclasses import replace
 from functools import cache
 
@@ -9,6 +10,7 @@ import torch
 
 import scit
 from scit import InputError, Pair, Thresholds
+from scit.battery import EXPERIMENTS, Experiment, protocol
 from scit.models.scratch import scratch_model
 from scit.pairs.tasks import get_task
 from scit.rules.digests import digest
@@ -92,17 +94,172 @@ def test_own_pairs_get_four_candidates_and_list_the_controls_that_they_lack():
     verdict = scit.diagnose(engine(), bare(scit.make_pairs("books", 30)), full=True, battery=False)
     assert call(verdict) == LATENT and verdict.about["task"] == "own pairs"
     assert verdict.rows.filter(like="logp_").notna().sum(axis=1).min() >= 4
+    assert verdict.about["failed"] == {} and verdict.about["chance"] == 0.25
     assert "no source 'same_answer'" in verdict.about["not_run"]["latent kv, from same_answer"]
     confirming = verdict.rows.query("measure == 'latent v, layers 2'")["pair"]
-    assert list(confirming) == list(range(10, 30))
+    assert len(confirming) == 20 and list(confirming) != list(range(10, 30))
 
 
-def test_unaligned_own_pairs_give_latent_evidence_and_no_call():
+def shorter(pair):
+    return replace(pair, source=pair.source.replace(" now", ""))
+
+
+def test_a_pair_of_unequal_length_is_set_aside():
     pairs = bare(scit.make_pairs("balls", 30))
-    pairs[3] = replace(pairs[3], source=pairs[3].source.replace(" now", ""))
+    pairs[3] = shorter(pairs[3])
     verdict = scit.diagnose(engine(), pairs)
-    assert verdict.no_call_kind == "incomplete" and "latent kv" in set(verdict.rows["measure"])
-    assert "Pair 3: The prompt has 30 tokens in the recipient and 29" in verdict.explain()[1]
+    assert call(verdict) == LATENT and verdict.about["set_aside"] == 1
+    assert set(verdict.rows["pair"]) == set(verdict.pairs["pair"]) == set(range(30)) - {3}
+    assert "differ in length: 1." in " ".join(verdict.explain())
+
+
+def test_with_too_few_of_equal_length_the_latent_evidence_is_still_shown():
+    pairs = bare(scit.make_pairs("balls", 30))
+    verdict = scit.diagnose(
+        engine(), pairs[:3] + list(map(shorter, pairs[3:])), thresholds=Thresholds(competence=0)
+    )
+    assert verdict.no_call_kind == "incomplete" and "of 30 pairs" in verdict.explain()[0]
+    assert "Pair 3: The prompt has 30 tokens in the recipient and 29" in verdict.no_call_reason
+
+
+def test_one_control_of_unequal_length_does_not_block_necessity():
+    pairs = scit.make_pairs("balls", 24)
+    odd = replace(pairs[5].get("corruption"), text=pairs[0].source.replace(" now", ""), fields={})
+    pairs[5] = replace(pairs[5], sources={**pairs[5].sources, "corruption": odd})
+    verdict = scit.diagnose(engine(), pairs)
+    assert call(verdict) == LATENT and verdict.check("spared", scit.Patch(segment="prompt")).n == 23
+
+
+@cache
+def easy_and_hard():
+    easy, hard = ("balls", 240), ("balls[P=30..40]", 96)
+    return [scit.make_pairs(*one, model=engine().model) for one in (easy, hard)]
+
+
+def test_the_order_of_a_list_does_not_decide_a_quick_verdict():
+    easy, hard = easy_and_hard()
+    assert scit.diagnose(engine(), easy[:32] + hard, quick=True).no_call_kind == "incompetent"
+    assert scit.diagnose(engine(), hard[:16] + easy, quick=True).segment == "latent"
+
+
+def test_n_samples_a_list_by_the_seed_and_keeps_its_numbers():
+    easy, _ = easy_and_hard()
+    first, again, other = (scit.diagnose(engine(), easy, 20, seed) for seed in (0, 0, 1))
+    numbers = list(first.pairs["pair"])
+    assert len(numbers) == 20 and max(numbers) > 100 and first.to_dict() == again.to_dict()
+    assert list(first.pairs["recipient"]) == [easy[number].recipient for number in numbers]
+    assert numbers != list(other.pairs["pair"])
+    with pytest.raises(InputError, match="whole number"):
+        scit.diagnose(engine(), easy, 0)
+
+
+def test_repeats_are_dropped_and_three_pairs_get_no_call():
+    verdict = scit.diagnose(engine(), bare(easy_and_hard()[0][:3]) * 30)
+    assert (verdict.no_call_kind, verdict.about["repeats"]) == ("too_few", 87)
+    assert {check.n for check in verdict.checks} == {3}
+
+
+def test_pairs_that_share_a_recipient_are_one_unit():
+    easy = bare(easy_and_hard()[0])
+    pairs = [
+        Pair(
+            a.recipient, b.source, a.candidates | {"counterfactual": b.candidates["counterfactual"]}
+        )
+        for a in easy[:4]
+        for b in [b for b in easy if b.candidates["counterfactual"] != a.candidates["recipient"]][
+            :8
+        ]
+    ]
+    verdict = scit.diagnose(engine(), pairs)
+    assert verdict.about["recipients"] == 4 and verdict.borderline
+    assert verdict.checks[0].low == pytest.approx(0.510, abs=1e-3)  # Wilson, 4 of 4
+
+
+def test_the_gate_says_what_solved_would_keep_and_solved_keeps_it():
+    easy, hard = easy_and_hard()
+    pairs = hard[:60] + easy[:40]
+    below, selected = (scit.diagnose(engine(), pairs, solved=solved) for solved in (False, True))
+    kept = selected.about["selection"]["kept"]
+    assert f"about {kept} of these 100 pairs" in below.remedy and 36 <= kept <= 44
+    assert shlex.split(below.summary().command)[-1] == "--solved"
+    assert call(selected) == LATENT and selected.about["selection"]["tried"] == 100
+    assert selected.competence == below.checks[0].value < 0.5
+    first = selected.explain()[0]
+    assert f"{kept} solved pairs" in first and "100 tried" in first
+    assert f"{selected.competence:.2f}" in first
+    assert selected.rows.query("measure.str.startswith('clean')")["decoded_win"].all()
+
+
+def test_solved_stops_at_n_and_the_battery_sees_only_solved_pairs():
+    def solved(model, pairs, selection_pairs):
+        both = model.decode([*pairs, *selection_pairs], [scit.Patch(segment=None)])
+        return both.assign(state="", low=0, high=1, rate=both["target_win"].astype(float))
+
+    mine = [Experiment("solved", solved, EXPERIMENTS["segments"].chart), "enlarged"]
+    verdict = scit.diagnose(engine(), "balls[P=2..45]", 24, solved=True, experiments=mine)
+    seen = verdict.to_dict()["selection"]
+    assert seen["kept"] == verdict.rows["pair"].nunique() == 24
+    assert seen["tried"] == verdict.rows["pair"].max() + 1 > 48 and verdict.layers == (2,)
+    assert list(verdict.tables["solved"]["rate"]) == [1] * 48
+    assert verdict.tables["enlarged"]["rate"].max() == 1
+    again = digest(verdict.rows, json.loads(json.dumps(verdict.to_dict()))).judge()
+    assert again.checks == verdict.checks
+
+
+def test_quick_selects_only_as_many_solved_pairs_as_it_needs():
+    verdict = scit.diagnose(engine(), "balls[P=2..30]", 512, solved=True, quick=True)
+    assert call(verdict) == LATENT and verdict.about["selection"]["kept"] <= 128
+
+
+def two_options(pairs):
+    return [replace(p, options=tuple(p.candidates.values())) for p in bare(pairs)]
+
+
+def test_two_options_are_scored_alone_under_rescaled_thresholds():
+    verdict = scit.diagnose(engine(), two_options(easy_and_hard()[0][:48]))
+    assert verdict.to_dict()["chance"] == 0.5 and verdict.segment == "latent"
+    assert len(verdict.rows.filter(like="logp_").columns) == 2 and verdict.copying is None
+    assert verdict.check("transfers", scit.Patch()).threshold == pytest.approx(13 / 15)
+
+
+def test_a_guessers_lucky_pairs_get_no_call():
+    """Half of the labels are swapped, so the kept pairs transfer although accuracy is chance."""
+    pairs = two_options(easy_and_hard()[0][:120])
+    for place in range(0, 120, 2):
+        answers = pairs[place].candidates
+        turned = dict(zip(answers, reversed(answers.values()), strict=True))
+        pairs[place] = replace(pairs[place], candidates=turned)
+    verdict = scit.diagnose(engine(), pairs, solved=True, full=True)
+    assert verdict.about["selection"]["kept"] > 50 and verdict.no_call_kind == "incompetent"
+    assert set(verdict.rows["measure"]) == {"clean", "clean oracle"} and not verdict.tables
+
+
+def test_a_model_that_solves_nothing_gives_up_and_is_still_reported(tmp_path):
+    verdict = scit.diagnose(engine(), "balls[P=60..70]", 2, solved=True)
+    assert (verdict.about["selection"]["tried"], verdict.about["selection"]["kept"]) == (100, 0)
+    assert verdict.status == "no_call" and scit.save_result(verdict, tmp_path).exists()
+
+
+def test_a_no_call_says_what_was_learnt_and_the_battery_follows_the_stronger_segment():
+    verdict = scit.diagnose(engine("tiny-natural"), n=48, experiments=["layer_groups"])
+    assert verdict.headline == "No call: the latents do not transfer, and the prompt mostly does"
+    assert verdict.summary().command == "scit usage --model tiny-natural --task balls"
+    assert verdict.tables["layer_groups"]["patch"].str.startswith("prompt").all()
+    assert "failed" not in repr(verdict) and not verdict.borderline
+
+
+@pytest.mark.parametrize("broken, name", [("narrow", "narrowing"), ("run_battery", "battery")])
+def test_a_failure_after_the_verdict_keeps_it_and_is_not_filed_as_not_run(
+    monkeypatch, broken, name
+):
+    def fail(*args, **options):
+        raise InputError("The scores are not finite.")
+
+    monkeypatch.setattr(protocol, broken, fail)
+    verdict = scit.diagnose(engine(), n=24, experiments=["segments"])
+    assert call(verdict) == LATENT and not verdict.about["not_run"]
+    assert verdict.about["failed"] == {name: "InputError: The scores are not finite."}
+    assert "not finite" in repr(verdict) and bool(verdict.tables) == (name == "narrowing")
 
 
 def test_a_verdict_says_when_it_strays_from_the_models_training():

@@ -18,12 +18,19 @@ import pandas as pd
 
 from ..basics import InputError
 from . import Experiment, chosen, run_battery
-from .selection import FIRST_LOOK, Sample, best_guess, offer, solved_pairs
+from scit.battery.selection import (
+    FIRST_LOOK,
+    Sample,
+    best_guess,
+    enlarged_pairs,
+    fresh_pairs,
+    offer,
+)
 from ..engine import Engine, as_engine
 from ..engine.sweeps import check_sweep
 from ..models import LatentModel
 from ..narrowing import narrow
-from ..pairs import Pair, make_pairs
+from ..pairs import Pair
 from ..pairs.support import Tasks
 from ..patching import CLEAN, HIDDEN, Patch
 from ..rules.carrier_rules import LATENT, Setting, gate_measures
@@ -180,27 +187,6 @@ def carrier_patch(verdict: Verdict) -> Patch:
     region: Any = {"segment": verdict.stronger, "component": verdict.component or "kv"}
     return Patch(**region, hidden=bool(verdict.needs_hidden))
 
-# %% ../../nbs/6_battery/55_protocol.ipynb #apart
-def _fresh(sample: Sample, seed: int) -> list[Pair]:
-    task, n, engine = sample.offered.task, min(len(sample.pairs), 64), sample.engine
-    if task and sample.trials:
-        options: Any = {"teacher_forced": sample.teacher_forced, "exclude": sample.pairs}
-        with suppress(InputError):  # A small task has no more to give.
-            return solved_pairs(engine, task, n, seed + 1, **options).pairs
-    elif task:
-        with suppress(InputError):
-            return make_pairs(task, n, seed + 1, engine.model, exclude=sample.pairs)
-    return []
-
-
-def _enlarged(sample: Sample, seed: int) -> list[Pair] | None:
-    """The run's pairs with twelve candidates, if their task has that many answers."""
-    if (task := sample.offered.task) and not sample.pairs[0].options:
-        with suppress(InputError):
-            pairs = make_pairs(task, sample.numbers[-1] + 1, seed, sample.engine.model, 12)
-            return [pairs[number] for number in sample.numbers]
-    return None
-
 # %% ../../nbs/6_battery/55_protocol.ipynb #propose
 def _propose(record: _Record, selection: Sequence[Pair], carrier: Patch) -> dict[str, Patch]:
     engine, floor = record.sample.engine, at_chance(record.limits, _chance(selection)).floor
@@ -216,7 +202,7 @@ def _deepen(record: _Record, verdict: Verdict, experiments: list[Experiment], se
     about, tables = Provenance(not_run={}, failed={}), {}
     selection, first = list[Pair](), 0
     try:
-        if not (selection := _fresh(sample, seed)):
+        if not (selection := fresh_pairs(sample, seed)):
             selection = sample.pairs[: (first := len(sample.pairs) // 3)]
         if verdict.segment:
             proposals = _propose(record, selection, carrier)
@@ -226,7 +212,10 @@ def _deepen(record: _Record, verdict: Verdict, experiments: list[Experiment], se
         about["failed"]["narrowing"] = f"{type(error).__name__}: {error}"
     try:
         if experiments:
-            options: Any = {"enlarged_pairs": _enlarged(sample, seed), "experiments": experiments}
+            options: Any = {
+                "enlarged_pairs": enlarged_pairs(sample, seed),
+                "experiments": experiments,
+            }
             ran = run_battery(
                 sample.engine, sample.pairs[first:], selection, carrier, seed=seed, **options
             )

@@ -125,7 +125,10 @@ def _transfers(book: _Ledger, patch: Patch, test: str = "transfers") -> bool | N
     scored = book.ask(test, patch, deciding=deciding)
     if not scored or book.bars.teacher_forced:
         return scored
-    return book.ask("decodes", patch, deciding=deciding) is not False
+    written = book.ask("decodes", patch, deciding=deciding)
+    if (check := book.checks["decodes", patch]).passed is False and not check.borderline:
+        book.checks[test, patch] = replace(book.checks[test, patch], deciding=False)
+    return written is not False
 
 # %% ../../nbs/5_rules/15_carrier_rules.ipynb #gate
 def gate_measures(limits: Thresholds) -> tuple[Measure, Measure]:

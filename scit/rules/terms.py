@@ -18,6 +18,7 @@ GLOSSARY = {
     "Prompt cache": "those that the question wrote (the prompt prefix).",
     "Fed-back vector": "the input to the last latent step (h).",
     "Transfers": "makes the model give the other problem's answer.",
+    "By rank": "it scores highest among a few candidates; in writing: it is decoded freely.",
     "Corrupting": "copying in from an unrelated problem, to see if the model's own answer is lost.",
     "Brackets": "95% intervals.",
 }

@@ -114,10 +114,12 @@ def _bars(about: Provenance) -> Thresholds:
 
 def _level(call: Call, patch: Patch, bars: Thresholds) -> str:
     checks = (call.check(test, patch) for test in ("transfers", "decodes"))
-    rate = round(min((check.value or 0 for check in checks if check), default=0), 9)
-    if rate <= bars.ceiling or rate >= bars.floor:
-        return "no" if rate <= bars.ceiling else "yes"
-    return "mostly" if 2 * rate >= bars.floor + bars.ceiling else "partly"
+    rates = [round(check.value or 0, 9) for check in checks if check] or [0]
+    if rates[0] <= bars.ceiling:
+        return "no"
+    if min(rates) >= bars.floor:
+        return "yes"
+    return "mostly" if sum(rates) / len(rates) >= (bars.floor + bars.ceiling) / 2 else "partly"
 
 
 def _lesson(call: Call, bars: Thresholds) -> str:
@@ -191,9 +193,9 @@ _ON_THE_COMMAND_LINE = ("competence", "floor", "ceiling", "teacher_forced")
 
 # %% ../../nbs/5_rules/16_wording.ipynb #below
 def _below_gate(call: Call, about: Provenance) -> tuple[str, str]:
-    own, share = call.check("accuracy", CLEAN), call.solvable or 0
+    own, share = call.check("accuracy", CLEAN), call.solvable
     look = "See what the model writes, and check that it was loaded as it was trained:"
-    if not (own and own.n):
+    if not (own and own.n) or share is None:
         return look, next_command(about, "accuracy")
     total = about.get("supply", own.n)
     of = f"these {total:,}" if about.get("task") == "own pairs" else f"every {total:,}"
@@ -223,7 +225,7 @@ def advice(call: Call, about: Provenance) -> tuple[str, str] | tuple[None, None]
     if kind == "incomplete":
         text = f"The prompt patch needs {MIN_PAIRS} pairs whose two prompts have equally many"
         return f"{text} tokens. Whether the latents are used can be asked without:", usage
-    if kind == "too_few" or (call.segment and call.borderline):
+    if kind == "too_few" or call.borderline:
         return _more_pairs(call, about)
     if kind is None:
         return None, None

@@ -110,10 +110,10 @@ def _for_paper(entries: Sequence[Entry], changes: Changes, stage: Path) -> list[
         found = compare(cells, differences=False, thresholds=changes)
     except InputError:  # A cell's own tables are damaged, which the page reports.
         return []
-    write_files({"summary.tex": found.latex().encode()}, stage)
-    table = Exhibit("summary_table", "In short", found.note, None, found.table)
-    figure = Exhibit("summary", "Each cell's rates", found.note, found.figure(), found.numbers)
-    return [figure, table._replace(files={"LaTeX": "summary.tex"})]
+    texts = {"summary.tex": found.latex(), "summary.csv": format_table(found.numbers, ".csv")}
+    write_files({name: text.encode() for name, text in texts.items()}, stage)
+    files = {"CSV": "summary.csv", "As a LaTeX table": "summary.tex"}
+    return [Exhibit("summary", "Each cell's rates", found.note, found.figure(), found.table, files)]
 
 # %% ../nbs/9_grids/45_collect.ipynb #write-page
 def _write_page(
@@ -128,7 +128,7 @@ def _write_page(
         assert carriers.figure is not None
         write_files({carriers.files["SVG"]: figure_files(carriers.figure, ["svg"])["svg"]}, stage)
     if exhibits[1:]:
-        sections.insert(0, Section("paper", "For a paper", "", {"": exhibits[:0:-1]}))
+        sections.insert(0, Section("paper", "For a paper", "", {"": exhibits[1:]}))
     left_out = {
         f"The table {name} was left in its cells": why for name, why in found.left_out.items()
     }
@@ -152,7 +152,7 @@ def check_out(out: str | Path, overwrite: bool = False) -> None:
     """Refuse a folder in which a grid's tables, figures or report would replace other work."""
     names = [f"tables/{name}{suffix}" for name in CAPTIONS for suffix in _FORMATS]
     names += [f"figures/{name}" for name in ("carrier_map.pdf", "carrier_map.svg", "summary.pdf")]
-    check_free(out := Path(out), [INDEX, REPORT, "summary.tex", *names], overwrite)
+    check_free(out := Path(out), [INDEX, REPORT, "summary.tex", "summary.csv", *names], overwrite)
     if not overwrite and REPORT in (ours := own_files(out)) and INDEX not in ours:
         raise refusal(out, "another command's report")
 

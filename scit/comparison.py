@@ -9,6 +9,7 @@ __all__ = ['ACCURACY', 'LATENT', 'PROMPT', 'GAP', 'INDEX', 'Given', 'MAX_COMPARE
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -128,16 +129,13 @@ def _dagger(row: Any) -> bool:
     return bool(row.minus and not row.paired)
 
 # %% ../nbs/9_grids/43_comparison.ipynb #latex
-def _two_lines(text: str, width: int) -> list[str]:
-    first, *rest = textwrap.wrap(text, max(width, len(text) // 2 + 4), break_on_hyphens=False) or [
-        ""
-    ]
-    return [latex_text(first), latex_text(" ".join(rest))]
+def _folded(text: str, width: int) -> list[str]:
+    return [latex_text(line) for line in textwrap.wrap(text, width)]
 
 
 def _latex_cell(row: Any) -> list[str]:
     if row is None:
-        return ["--", ""]
+        return ["--"]
     value, low, high = (f"{x:z.2f}".replace("-", "$-$") for x in (row.value, row.low, row.high))
     return [value + r"\rlap{$^\dagger$}" * _dagger(row), rf"{{\scriptsize [{low}, {high}]}}"]
 
@@ -146,18 +144,18 @@ def _latex(comparison: "Comparison") -> str:
     measures, calls = comparison.measures, comparison.calls
 
     def lines(columns: Sequence[Sequence[str]]) -> list[str]:
-        return [" & ".join(line) + r" \\" for line in zip(*columns, strict=True)]
+        return [" & ".join(line) + r" \\" for line in zip_longest(*columns, fillvalue="")]
 
     body = [r"\toprule"]
-    body += lines([_two_lines(name, 8) for name in ("Result", "n", *measures, "Call")])
+    body += lines([_folded(name, 10) for name in ("Result", "n", *measures, "Call")])
     for place, (label, n, found) in enumerate(_rows(comparison.numbers)):
         body.append(r"\midrule" if place in (0, len(calls)) else r"\addlinespace[2pt]")
         cells = [_latex_cell(found.get(name)) for name in measures]
-        body += lines(
-            [_two_lines(label, 20), [n, ""], *cells, _two_lines(calls.get(label, ""), 14)]
-        )
+        body += lines([_folded(label, 20), [n], *cells, _folded(calls.get(label, ""), 12)])
     notes = textwrap.wrap(rf"Needs \usepackage{{booktabs}}. For the caption: {comparison.note}", 96)
-    begin = rf"{{\small\setlength{{\tabcolsep}}{{4pt}}\begin{{tabular}}{{lr{'c' * len(measures)}l}}"
+    begin = (
+        r"{\small\setlength{\tabcolsep}{3pt}\begin{tabular}{@{}lr" + "c" * len(measures) + "l@{}}"
+    )
     return "\n".join(
         [*(f"% {n}" for n in notes), begin, *body, r"\bottomrule", "\\end{tabular}}\n"]
     )

@@ -14,13 +14,13 @@ from urllib.parse import unquote
 
 import pandas as pd
 import pytest
+from notebook_files import write_notebook
 
 import scit
 from scit.basics import InputError, data_path, write_text
 from scit.collect import check_out, collect, gather
 from scit.grid import Grid, plan, read_cells, read_grid, run_grid
 from scit.grid.cells import Cell, folder_name, scratch_folder, store, write_manifest
-from scit.grid.parameters import write_notebook
 from scit.grid.report import grid_summary
 from scit.results import read_result, write_table
 
@@ -80,7 +80,7 @@ def test_every_kind_of_cell_is_shown_as_what_it_is(tmp_path):
         assert list(table["call"]) == ["no call: failed gate", "failed", "missing", "failed"]
         assert (tmp_path / "tables" / f"{name}.tex").read_text().endswith("\\end{tabular}\n")
     links = [link for link in re.findall(r'href="([^"#][^"]*)"', page)]
-    assert page.count("<script") == 1 and "2 failed and 1 are missing" in page
+    assert page.count("<script") == 1 and "2 failed and 1 missing" in page
     assert all((tmp_path / unquote(link)).is_file() for link in links)
     assert sum(link.startswith("notebooks/") for link in links) == 4
     raw = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
@@ -181,7 +181,8 @@ def test_the_finding_names_the_axis_that_the_call_follows(tmp_path):
     make_grid(tmp_path, cells)
     said = " ".join(one.text for one in grid_summary(gather(tmp_path).entries, {}).findings())
     assert (
-        "follows model, whatever the seed" in said and "unable: no call: failed gate (all 2" in said
+        "follows the model, whatever the seed" in said
+        and "unable → no call: failed gate (2" in said
     )
     make_grid(tmp_path / "mixed", [*cells[:3], (cells[3][0], fills["able"])])
     assert "follows" not in str(grid_summary(gather(tmp_path / "mixed").entries, {}).answer)

@@ -86,7 +86,7 @@ def test_the_saved_table_is_typeset_within_a_pages_width(runs, tmp_path):
     assert r"{[}50\%{]} \textbackslash{}input" in (tmp_path / "comparison.tex").read_text()
     if not shutil.which("pdflatex"):
         pytest.skip("pdflatex is not installed, so the table was written but not typeset")
-    start = r"\documentclass{article}\usepackage{booktabs}\textwidth=6.3in\begin{document}"
+    start = r"\documentclass{article}\usepackage{booktabs}\textwidth=5.5in\begin{document}"
     (tmp_path / "paper.tex").write_text(start + r"\noindent\input{comparison}\end{document}")
     command = ["pdflatex", "-halt-on-error", "paper.tex"]
     log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout

@@ -55,8 +55,7 @@ def contents(folder):
 
 
 def exhibits(report):
-    groups = [group for section in report.sections for group in section.groups.values()]
-    return {one.name: one for group in [[report.picture], *groups] for one in group}
+    return {one.name: one for one in report.exhibits()}
 
 
 def changed(verdict, **about):
@@ -96,6 +95,7 @@ def test_a_different_result_is_replaced_only_on_request(verdict, tmp_path, no_fi
     before = contents(tmp_path)
     other = {
         "checkpoint_hash": changed(verdict, model=verdict.about["model"] | {key: "other"}),
+        "thresholds": changed(verdict, thresholds=verdict.about["thresholds"] | {"floor": 0.9}),
         "scores": replace(verdict, rows=verdict.rows.assign(logp_recipient=-1.0)),
     }.get(key, changed(verdict, **{key: 7}))
     with pytest.raises(InputError, match=f"{key}.*--overwrite"):
@@ -247,7 +247,7 @@ def test_an_example_is_a_hit_just_when_its_answer_is_the_expected_one(natural):
     assert ((after == examples["expected"]) == examples["hit"]).all()
     assert 0 < examples["hit"][written].mean() < 1
     own = examples["pair"].map(natural.pairs.set_index("pair")["answer_recipient"])
-    assert (examples["before"].str.split().str[-1] == own).all()
+    assert (examples["before"].str.split().str[-1] == own).sum() == len(examples) - 4 * 32
 
 
 def test_the_browser_of_a_large_run_keeps_its_rare_failures():

@@ -45,7 +45,7 @@ def _headline(entries: Sequence[Entry]) -> str:
 def _tally(calls: Iterable[str]) -> str:
     counts = Counter(calls).most_common()
     if len(counts) == 1:
-        return counts[0][0] + f" (all {counts[0][1]} cells)" * (counts[0][1] > 1)
+        return counts[0][0] + f" ({counts[0][1]} cells)" * (counts[0][1] > 1)
     return "; ".join(f"{call} ({count})" for call, count in counts[:4]) + "; ..." * (
         len(counts) > 4
     )
@@ -66,18 +66,22 @@ def _by_axis(entries: Sequence[Entry]) -> list[str]:
         return sum(max(Counter(calls).values()) for calls in listable[axis].values())
 
     best = max(listable, key=predicted)
-    lines = [f"{value}: {_tally(calls)}." for value, calls in listable[best].items()]
+    lines = [
+        f"{value} \N{RIGHTWARDS ARROW} {_tally(calls)}." for value, calls in listable[best].items()
+    ]
     others = " or ".join(axis for axis in varied if axis != best)
     follows = predicted(best) == len(answered) > len(listable[best]) and others
-    return [f"The call follows {best}, whatever the {others}."] * bool(follows) + lines
+    return [f"The call follows the {best}, whatever the {others}:"] * bool(follows) + lines
 
 # %% ../../nbs/9_grids/44_grid_report.ipynb #caveats
 def _caveats(entries: Sequence[Entry], changes: Mapping[str, Any]) -> list[Sentence]:
     states = Counter(entry.cell.status for entry in entries)
     limits = ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in changes.items())
+    undone = " and ".join(
+        f"{states[name]} {name}" for name in ("failed", "missing") if states[name]
+    )
     counts = {
-        f"The grid is not complete: {states['failed']} failed and {states['missing']} are missing. "
-        "Running it again does those cells only.": states["failed"] + states["missing"],
+        f"The grid is not complete: {undone}. Running it again does those cells only.": len(undone),
         f"Judged under other thresholds than it ran with: {limits}. Each cell's own report still "
         "shows its original verdict.": len(changes),
         "A cell that needs a rerun lacks a stage that these thresholds call for. Run it with them "

@@ -56,9 +56,8 @@ def read_entry(cell: Cell, thresholds: Changes = None) -> Entry:
             about = {name: record[name] for name in _KEPT if record.get(name)}
             if kind != "verdict":
                 return Entry(cell, kind, about, line=read_result(cell.folder).line())
-            rows = read_parquet(
-                cell.folder / SCORES, COLUMNS if record["format_version"] > 1 else None
-            )
+            absent = ("key", "unit") if record["format_version"] == 1 else ()
+            rows = read_parquet(cell.folder / SCORES, [c for c in COLUMNS if c not in absent])
     except InputError as error:
         return Entry(replace(cell, status="failed", error=str(error)))
     return Entry(cell, kind, about, digest(rows, record, thresholds))

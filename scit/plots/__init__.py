@@ -184,7 +184,9 @@ def plot(name: str, table: Tables) -> Figure:
     if 1 < models <= 7 and not layout.hue:
         layout = layout._replace(hue=MODEL)
     figure = _panels(title_of(layout), *_timed(table, layout))
-    legend = "" if layout.hue == MODEL else _NAMES.get(layout.hue or "", layout.hue or "")
+    legend = (
+        "" if layout.hue in (MODEL, "state") else _NAMES.get(layout.hue or "", layout.hue or "")
+    )
     return footer(figure, note, figure.axes[0], legend)
 
 # %% ../../nbs/8_results/10_plots.ipynb #mechanism

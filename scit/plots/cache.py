@@ -80,7 +80,7 @@ def plot_patch(patch: Patch, layers: int, heads: int, steps: int) -> Figure:
 
 # %% ../../nbs/8_results/08_cache.ipynb #block
 _SPANS = {"prompt": (0.0, 4.0), "latent": (4.3, 8.3), "h": (9.15, 9.65)}
-_HEADINGS = {"prompt": "prompt cache", "latent": "latent cache", "h": "next input, h"}
+_HEADINGS = {"prompt": "prompt cache", "latent": "latent cache", "h": "fed-back\nvector, h"}
 
 
 def _block(ax: Axes, part: str, layers: int, columns: int, rate: float, words: str) -> None:
@@ -100,12 +100,12 @@ def _block(ax: Axes, part: str, layers: int, columns: int, rate: float, words: s
 
 # %% ../../nbs/8_results/08_cache.ipynb #outline
 def _carrier_words(carrier: Patch) -> str:
-    words = [{"k": "keys", "v": "values", "kv": "keys and values"}[carrier.component]]
+    words = ["its " + {"k": "keys", "v": "values", "kv": "keys and values"}[carrier.component]]
     if carrier.layers:
-        words.append(f"of layer{'s' * (len(carrier.layers) > 1)} {span_label(carrier.layers)}")
+        words.append(f"in layer{'s' * (len(carrier.layers) > 1)} {span_label(carrier.layers)}")
     if carrier.field:
         words.append(f"at '{textwrap.shorten(carrier.field, 30, placeholder='...')}'")
-    return "carrier: " + " ".join(words) + ", with h" * carrier.hidden
+    return " the carrier: " + " ".join(words) + ", with h" * carrier.hidden
 
 
 def _outline(ax: Axes, carrier: Patch, layers: int) -> None:
@@ -129,7 +129,7 @@ def plot_cache(
 ) -> Figure:
     """The cache, with a rate and some words for each of `prompt`, `latent` and `h`."""
     title = "Swap one part: how often does the answer follow?"
-    figure, (ax,) = chart(title, (WIDTH, 2.75 + min(layers, 32) / 60))
+    figure, (ax,) = chart(title, (WIDTH, 2.9 + min(layers, 32) / 60))
     for part, columns in {"prompt": 1, "latent": max(entries, 1), "h": 1}.items():
         _block(ax, part, layers, columns, *parts.get(part, (np.nan, "not swapped")))
     if carrier:

@@ -57,7 +57,7 @@ def chart(
     figure = Chart(size, layout="constrained")
     FigureCanvasAgg(figure)
     if title:
-        figure.suptitle(plain(title), fontsize=11, fontweight="bold", wrap=True)
+        figure.suptitle(plain(title), fontsize=12, wrap=True)
     axes = list(figure.subplots(rows, columns, squeeze=False, **options).flat)
     for ax in axes:
         ax.spines[["top", "right"]].set_visible(False)
@@ -70,7 +70,8 @@ def footer(figure: Figure, note: str, legend_of: Axes | None = None, title: str 
     """Add a panel's legend, and under it a line of small print. The figure grows to fit them."""
     width, height = figure.get_size_inches()
     handles, labels = legend_of.get_legend_handles_labels() if legend_of else ([], [])
-    across = max(1, int(width / (0.45 + 0.068 * max(map(len, labels), default=0))))
+    inches = [0.42 + 0.068 * len(label) for label in labels] or [1]
+    across = len(inches) if sum(inches) < width else max(1, int(width / max(inches)))
     lines = -(-len(labels) // across) + bool(labels and title)
     figure.set_figheight(height := height + 0.2 + 0.19 * lines)
     bottom = (0.2 + 0.19 * lines + 0.06 * bool(lines)) / height

@@ -72,7 +72,7 @@ def cache_exhibit(verdict: Verdict, result: Digest) -> Exhibit:
 def _figure(table: pd.DataFrame, title: str, axis: str, cutoffs: Mapping[str, float]) -> Figure:
     names = table["patch"].map(lambda words: textwrap.fill(words, 32))
     lines = max(name.count("\n") + 1 for name in names)
-    figure, (ax,) = chart(title, (WIDTH, 0.95 + names.nunique() * max(0.3, 0.155 * lines)))
+    figure, (ax,) = chart(title, (WIDTH, 0.95 + names.nunique() * max(0.3, 0.18 * lines)))
     dots(ax, table.assign(patch=names), "patch", hue="answer")
     for (name, at), dashes in zip(cutoffs.items(), ("--", ":"), strict=False):
         ax.axvline(at, color=GREY, linestyle=dashes, linewidth=1, label=f"{name}: {at:.2f}")
@@ -91,10 +91,11 @@ def gate_exhibit(verdict: Verdict) -> Exhibit:
     if not verdict.competent:
         figure = _figure(table, title, "right answers, unpatched", {"gate": checks[0].threshold})
     caption = "No patch is interpreted unless the model, left alone, is right often enough."
-    return Exhibit("verdict_gate", title, caption, figure, table.rename(columns={"patch": "check"}))
+    names = {"patch": "check", "answer": "counted"}
+    return Exhibit("verdict_gate", title, caption, figure, table.rename(columns=names))
 
 # %% ../../nbs/8_results/32_evidence.ipynb #questions
-_MOVED = "share of pairs with the\nother problem's answer"
+_MOVED = "share of pairs with the\nmatched problem's answer"
 _QUESTIONS = {
     "localization": (
         "Which part is enough?",
@@ -104,9 +105,9 @@ _QUESTIONS = {
     ),
     "controls": (
         "Would any other problem do?",
-        "share of pairs with the\ncounterfactual answer",
-        "The same part, taken from other problems. The answer that counts is still the first "
-        "row's, so a row far below it shows what the transfer depends on.",
+        "share of pairs with the\nmatched problem's answer",
+        "The first row takes the part from the matched problem, and the others from problems that "
+        "share less with it. A row that does as well shows how little the part needs to hold.",
     ),
     "corruption": (
         "Is that part needed?",
@@ -154,17 +155,20 @@ def verdict_examples(verdict: Verdict) -> pd.DataFrame:
     """A row for each pair, patch and kind of rate: `before`, `after`, `expected` and `hit`."""
     assert verdict.rows is not None
     rows = upgraded(verdict.rows).reset_index(drop=True)
-    texts = pairs_of(verdict).set_index("pair").reindex(rows["pair"]).set_axis(rows.index)
+    answers = pairs_of(verdict).set_index("pair").filter(regex="^(answer|own)_")
+    texts = answers.reindex(rows["pair"]).set_axis(rows.index)
     expected = texts["answer_recipient"].where(rows["target"] == "recipient")
     patches = {key: patch_of(key) for key in rows["key"].unique()}
     names = rows["key"].map({key: describe(patch) for key, patch in patches.items()})
     clean = rows["key"].isin([key for key, patch in patches.items() if patch == CLEAN])
+    unpatched = rows["key"].isin([key for key, patch in patches.items() if patch in (CLEAN, None)])
     common = rows[["pair"]].assign(expected=expected.fillna(texts["answer_counterfactual"]))
     kinds = {WRITTEN: ("decoded_text", "decoded_win"), SCORED: ("best", "target_win")}
     rows, parts = rows.assign(best=_best(rows, texts)), []
     for kind, (answer, win) in kinds.items():
         before = rows["pair"].map(rows[clean].set_index("pair")[answer])
-        part = common.assign(patch=names + f", {kind}", before=before, after=rows[answer])
+        part = common.assign(patch=names + f", {kind}", after=rows[answer])
+        part["before"] = before.mask(unpatched)
         parts.append(part.assign(hit=rows[win], order=rows["patch"])[rows[win].notna()])
     table = pd.concat(parts).sort_values(["order", "pair"], kind="stable", ignore_index=True)
     return table[["pair", "patch", "before", "after", "expected", "hit"]].astype({"hit": bool})

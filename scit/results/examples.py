@@ -19,9 +19,9 @@ Pieces = list[tuple[str, bool]]
 
 def marked(first: str, second: str) -> tuple[Pieces, Pieces]:
     """Each text in pieces, with whether the piece differs from the other text."""
-    mine, theirs = (re.findall(r"\w+\s*|\W\s*", text) for text in (first, second))
+    mine, theirs = (re.findall(r"\w+|\W+", text) for text in (first, second))
     matcher = difflib.SequenceMatcher(None, mine, theirs)
-    if matcher.ratio() < 0.5:
+    if matcher.ratio() < 0.7:
         return [(first, False)], [(second, False)]
     steps = matcher.get_opcodes()
     return (

@@ -12,7 +12,7 @@ import io
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -54,6 +54,11 @@ class Report:
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     topics: Mapping[str, str] = field(default_factory=dict)  # a sentence's topic: its exhibit
 
+    def exhibits(self) -> list[Exhibit]:
+        """The picture, and then every other exhibit."""
+        groups = [group for section in self.sections for group in section.groups.values()]
+        return [one for group in [[self.picture], *groups] for one in group if one]
+
 # %% ../../nbs/8_results/30_pages.ipynb #formats
 _WRITING = {"svg.hashsalt": "scit", "svg.fonttype": "none", "pdf.fonttype": 42}
 _WRITING |= {"figure.autolayout": False, "figure.constrained_layout.use": False}
@@ -76,16 +81,27 @@ def figure_files(figure: Figure, formats: Sequence[str]) -> dict[str, bytes]:
         files["svg"] = re.sub(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]", b" ", files["svg"])
     return files
 
+# %% ../../nbs/8_results/30_pages.ipynb #wide
+def _is_wide(exhibit: Exhibit) -> bool:
+    """Whether an exhibit needs a laptop's whole width, and not half of it."""
+    if exhibit.figure:
+        return exhibit.figure.get_figwidth() > 6.7
+    assert exhibit.table is not None
+    if len(exhibit.table) >= 8 or exhibit.links:
+        return True
+    return bool((with_intervals(exhibit.table).map(as_text).map(len).max() + 3).sum() > 80)
+
 # %% ../../nbs/8_results/30_pages.ipynb #drawn
 def _drawn(exhibit: Exhibit, files: dict[str, bytes] | None) -> dict[str, Any]:
-    shown = exhibit._asdict() | {"svg": None, "wide": True, "files": {}}
+    shown = exhibit._asdict() | {"svg": None, "wide": _is_wide(exhibit), "files": {}}
+    shown["saved"] = bool(exhibit.files)  # If so, a long table starts folded.
     stem = "figures/" + re.sub(r"[^\w-]", "_", exhibit.name)
     while files and (f"{stem}.pdf" in files or f"{stem}.csv" in files):
         stem += "_"
     if exhibit.figure:
         written = figure_files(exhibit.figure, ["svg"] if files is None else ["svg", "pdf"])
         size = [round(104 * inches) for inches in exhibit.figure.get_size_inches()]
-        shown |= {"svg": written["svg"], "size": size, "wide": size[0] > 700}
+        shown |= {"svg": written["svg"], "size": size}
         if files is not None:
             files[f"{stem}.pdf"], shown["files"]["PDF"] = written["pdf"], f"{stem}.pdf"
     if files is not None and exhibit.table is not None and not exhibit.files:
@@ -108,12 +124,15 @@ def _shown(table: pd.DataFrame, limit: int = MAX_PAGE_ROWS) -> dict[str, Any]:
     return {"header": header, "rows": list(zip(*columns, strict=True)), "total": len(table)}
 
 # %% ../../nbs/8_results/30_pages.ipynb #terms
-def _used_in(terms: Mapping[str, str], exhibit: Mapping[str, Any]) -> dict[str, str]:
-    words = [exhibit["title"], exhibit["caption"]]
-    if (table := exhibit["table"]) is not None:
+def _used_in(exhibit: Exhibit, terms: Mapping[str, str]) -> dict[str, str]:
+    words = [exhibit.title.lower(), exhibit.caption]
+    if exhibit.figure:
+        words += [ax.get_xlabel() + " " + ax.get_ylabel() for ax in exhibit.figure.axes]
+    if (table := exhibit.table) is not None:
+        words += [] if exhibit.figure else map(str, table)
         labels = table.iloc[:300, : list(table).index("n") if "n" in table else 2]
         words += set(map(str, labels.to_numpy().flat))
-    text = " ".join(words)
+    text = " ".join(words).replace("\n", " ")
     found = (term for term in terms if re.search(rf"(?<![\w/]){re.escape(term)}s?(?![\w/])", text))
     return {term: terms[term] for term in found}
 
@@ -125,7 +144,7 @@ def _templates() -> Environment:
 
     loader = FileSystemLoader(data_path("pages"))
     pages = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    pages.filters |= {"shown": _shown, "used_in": _used_in, "text": as_text, "href": quote}
+    pages.filters |= {"shown": _shown, "text": as_text, "href": quote}
     pages.filters["data_uri"] = lambda svg: f"data:image/svg+xml;base64,{encoded(svg)}"
     pages.filters["sha256"] = lambda text: encoded(hashlib.sha256(text.encode()).digest())
     return pages
@@ -137,8 +156,7 @@ def render(template: str, context: Mapping[str, Any]) -> str:
 
 # %% ../../nbs/8_results/30_pages.ipynb #anchors
 def _anchors(report: Report) -> dict[str, str]:
-    exhibits = [one for part in report.sections for group in part.groups.values() for one in group]
-    anchors = {one.name: f"figure-{one.name}" for one in (*exhibits, report.picture) if one}
+    anchors = {one.name: f"figure-{one.name}" for one in report.exhibits()}
     anchors |= {section.name: section.name for section in report.sections}
     anchors |= {"not-run": "not-run"} if report.not_run else {}
     return anchors | {topic: anchors[to] for topic, to in report.topics.items() if to in anchors}
@@ -155,7 +173,11 @@ def render_page(
     report: Report, files: dict[str, bytes] | None = None, grid: str | None = None
 ) -> str:
     """A report as HTML. With `files`, it links to its figures' files, which are added there."""
-    picture = report.picture and _drawn(report.picture, files)
+    used = {one.name: _used_in(one, report.terms) for one in report.exhibits()}
+    terms = {
+        term: text for term, text in report.terms.items() if any(term in u for u in used.values())
+    }
+    report, picture = replace(report, terms=terms), report.picture and _drawn(report.picture, files)
     sections = [
         (part, {name: [_drawn(one, files) for one in group] for name, group in part.groups.items()})
         for part in report.sections
@@ -163,7 +185,7 @@ def render_page(
     context = {"report": report, "summary": report.summary, "picture": picture}
     context |= {"sections": sections, "anchors": _anchors(report), "links": _links(report, grid)}
     title = f"{report.summary.headline} ({report.subject})"
-    return render("report.html", context | {"title": title, "interactive": True})
+    return render("report.html", context | {"title": title, "used": used, "interactive": True})
 
 # %% ../../nbs/8_results/30_pages.ipynb #write
 def page_files(report: Report, grid: str | None = None) -> dict[str, bytes]:

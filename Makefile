@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
 
-.PHONY: run test lab export outputs bench site findings simcot-model
+.PHONY: run test lab export outputs bench site findings
 
 run: $(READY)  ## A verdict on the bundled model; pass options as ARGS="--full"
 	@$(BIN)/scit run $(ARGS)
@@ -34,10 +34,9 @@ bench: $(READY)  ## The figures of docs/performance.md; needs an idle machine
 # The tables of each study that are kept in outputs/findings/, for its notebook in nbs/findings/.
 calibration := calibration errors_by_n
 gpt2 := verdicts beside_paper $(addprefix battery_tables_,truncation fields layer_blocks pareto)
-gpt2-simcot := $(gpt2)
 training-path := verdicts localization trace log
 carrier-map := verdicts carrier_split localization controls reach first_log
-STUDIES ?= calibration gpt2 gpt2-simcot training-path carrier-map convergence
+STUDIES ?= calibration gpt2 training-path carrier-map convergence
 
 findings: $(STUDIES:%=findings-%)  ## Rerun studies, resumably: make findings STUDIES=calibration
 
@@ -45,18 +44,11 @@ findings-%: $(READY)
 	$(BIN)/scit grid $* --out outputs/$*
 	mkdir -p outputs/findings/$*
 	cp $(patsubst %,outputs/$*/tables/%.csv,$($*)) outputs/findings/$*/
-	$(MAKE) outputs NBS=nbs/findings/$(*:-simcot=).ipynb
+	$(MAKE) outputs NBS=nbs/findings/$*.ipynb
 
 findings-convergence: $(READY)
 	$(BIN)/python -c "from scit.addition.follow_ups import write_findings as w; w('outputs/convergence', 'outputs/findings/convergence')"
 	$(MAKE) outputs NBS=nbs/findings/convergence.ipynb
-
-findings-gpt2-simcot: simcot-model
-
-simcot-model: $(READY)
-	$(BIN)/scit train simcot-gpt2-arithmetic --out outputs/models/simcot-gpt2-arithmetic
-	mkdir -p outputs/findings/gpt2-simcot
-	cp outputs/models/simcot-gpt2-arithmetic/log.csv outputs/findings/gpt2-simcot/
 
 $(READY): settings.ini constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

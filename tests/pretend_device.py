@@ -33,6 +33,21 @@ CROSSING = {aten.copy_, aten._to_copy}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 
 
+class Generator(torch._C.Generator):
+    """A CPU generator that remembers whether it was asked for on the pretend device."""
+
+    pretending = {}
+
+    def __new__(cls, device="cpu"):
+        generator = super().__new__(cls)
+        if torch.device(device).type == "pretend":
+            cls.pretending[generator._cdata] = generator
+        return generator
+
+
+torch.Generator = Generator
+
+
 class Pretend(torch.Tensor):
     @staticmethod
     def __new__(cls, held):
@@ -74,7 +89,8 @@ def run(operator, *args, **kwargs):
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     checked = [args[0], *args[2:3]] if family in INDEXING else tensors  # indices may be on the CPU
     strays = [one for one in checked if not isinstance(one, Pretend) and one.ndim]
-    if strays and family not in CROSSING or isinstance(kwargs.get("generator"), torch.Generator):
+    foreign = kwargs.get("generator") and kwargs["generator"]._cdata not in Generator.pretending
+    if foreign or (strays and family not in CROSSING):
         raise RuntimeError(f"{operator} got tensors on both the CPU and the pretend device.")
     leaves = torch.device(kwargs.get("device") or DEVICE) == CPU
     owners = {id(one.held) if isinstance(one, Pretend) else id(one): one for one in tensors}

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import subprocess
 import sys
 import time
@@ -11,7 +12,7 @@ import pandas as pd
 import pytest
 
 import scit
-from scit.basics import progress
+from scit.basics import progress, write_text
 from scit.cli import main
 from scit.grid.cells import Cell
 from scit.pair_files import write_pairs
@@ -29,7 +30,7 @@ def verdict(folder):
 def test_run_writes_its_three_files_and_prints_no_warning():
     program = Path(sys.executable).with_name("scit")
     done = subprocess.run([program, "run", "--n", "32"], capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "") and "the latent tail" in done.stdout
+    assert (done.returncode, done.stderr) == (0, "") and "latent cache" in done.stdout
     [folder] = Path("outputs").iterdir()
     found = verdict(folder)
     assert (found["status"], found["segment"], found["necessity"]) == (
@@ -55,7 +56,7 @@ def test_a_different_run_does_not_replace_a_result_unless_told_to(capsys):
     write_pairs(scit.make_pairs("books", 24), "pairs.csv")
     first, _ = verdict("out"), capsys.readouterr()
     assert main(arguments) == 2 and verdict("out") == first
-    assert "Active carrier" not in capsys.readouterr().out
+    assert "carries the answer" not in capsys.readouterr().out
     assert main([*arguments, "--overwrite"]) == 0 and verdict("out") != first
 
 
@@ -67,7 +68,7 @@ def test_a_no_call_is_a_result():
 def test_the_committed_gpt2_adapter_opens_and_has_its_published_carrier():
     model = Path(__file__).parents[1] / "data" / "codi-gpt2-arithmetic"
     assert (
-        main(["run", "--model", str(model), "--n", "12", "--teacher-forced", "--out", "out"]) == 0
+        main(["run", "--model", str(model), "--n", "16", "--teacher-forced", "--out", "out"]) == 0
     )
     assert verdict("out")["status"] == "carrier_shift"
 
@@ -90,13 +91,62 @@ def test_accuracy_counts_wrong_answers_in_a_file(capsys):
     ]
     Path("questions.jsonl").write_text("\n".join(map(json.dumps, lines)))
     assert main(["accuracy", "--questions", "questions.jsonl"]) == 0
-    printed = capsys.readouterr().out
-    assert "wrote 'The answer is" in printed and printed.split()[-4:] == [
-        "6",
-        "4",
-        "0.750",
-        "0.000",
-    ]
+    assert "wrote 'The answer is" in capsys.readouterr().out
+    assert main(["accuracy", "--problems", "questions.jsonl", "--out", "out"]) == 0
+    last = pd.read_csv("out/accuracy.csv").iloc[-1]
+    assert (last["latents"], last["n"], last["accuracy"]) == (6, 4, 0.75)
+    assert last["low"] < 0.75 < last["high"]
+    assert main(["accuracy", "--problems", "questions.jsonl", "--n", "3", "--out", "out"]) == 2
+
+
+def test_usage_and_trace_ask_about_the_trained_task_and_save(capsys):
+    assert main(["usage", "--n", "64", "--quick", "--out", "used"]) == 0
+    assert scit.read_result("used").needs == "recurrence"
+    assert main(["trace", "--n", "64", "--quick", "--out", "traced"]) == 0
+    assert scit.read_result("traced").table["found"].any()
+    assert main(["trace", "--n", "64", "--quick", "--out", "used"]) == 2
+    assert main(["run", "--model", "tiny-chain", "--n", "32", "--memory", "1", "--out", "v"]) == 0
+    assert verdict("v")["task"].startswith("chain")
+
+
+def test_a_no_calls_advice_is_a_command_that_runs(capsys):
+    task = "balls[P=2..32]"
+    assert main(["run", "--task", task, "--n", "64", "--out", "gate"]) == 0
+    [advice] = re.findall(r"scit (run .*--solved.*)", capsys.readouterr().out)
+    assert main([*shlex.split(advice), "--out", "solved"]) == 0
+    assert verdict("gate")["status"] == "no_call" and verdict("solved")["segment"] == "latent"
+    assert verdict("solved")["selection"]["tried"] > verdict("solved")["selection"]["kept"]
+    assert main(["compare", "gate", "solved", "--out", "both"]) == 0
+    assert Path("both/comparison.tex").exists()
+
+
+def test_a_failed_experiment_keeps_the_verdict_and_exits_1(capsys):
+    Path("broken.py").write_text(
+        "import scit\n"
+        "mine = scit.Experiment('mine', lambda model: 1 / 0, scit.Chart('T', 'C', by='x'))"
+    )
+    assert main(["run", "--n", "24", "--experiment", "broken:mine", "--out", "out"]) == 1
+    assert "ZeroDivisionError" in capsys.readouterr().err and verdict("out")["segment"] == "latent"
+
+
+@pytest.mark.parametrize("options", [[], ["--overwrite"]])
+@pytest.mark.parametrize(
+    "command, theirs",
+    [
+        ("grid smoke", "figures/carrier_map.pdf"),
+        ("grid smoke", "tables/controls.csv"),
+        ("run", "report.html"),
+        ("usage", "scores.parquet"),
+        ("trace", "trace.json"),
+        ("train known-incompetent", "recipe.json"),
+        ("convergence", "report.html"),
+    ],
+)
+def test_no_command_replaces_a_users_file(capsys, command, theirs, options):
+    write_text("mine", Path("out", theirs))
+    assert main([*command.split(), "--out", "out", *options]) == 2
+    assert theirs in capsys.readouterr().err and Path("out", theirs).read_text() == "mine"
+    assert not Path("out/cells").exists()
 
 
 def test_train_writes_a_checkpoint_that_loads():
@@ -148,6 +198,14 @@ def test_list_names_everything(capsys):
         ("run --pairs missing.csv", "missing.csv"),
         ("run --pairs columns.csv", "counterfactual_answer"),
         ("run --pairs twice.csv", "(?i)(row|line) 2"),
+        ("run --distance 2", "--problems"),
+        ("run --problems missing.json --distance x", "distance"),
+        ("run --experiment nothing", "layer_blocks"),
+        ("run --latent firm", "soft"),
+        ("usage --task chain --problems x.json", "does not apply"),
+        ("trace --problems missing.json", "missing.json"),
+        ("compare nowhere", "nowhere"),
+        ("check-device abacus", "abacus"),
         ("run --steps -1", "steps"),
         ("run --full --quick", "does not apply"),
         ("run --floor 0.2", "below the floor"),

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import nbformat
@@ -382,3 +383,23 @@ def test_workers_share_the_machine(monkeypatch, workers, cells, cores, gpus, thr
 def test_hidden_gpus_stay_hidden(monkeypatch, listed, gpus):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
     assert visible_gpus() == gpus
+
+
+def test_a_cell_loads_the_hub_commit_that_it_records(folder, monkeypatch):
+    commits = {None: "a" * 40}
+    listing = lambda repo, revision: (commits.get(revision, revision), ["x.safetensors"], None)  # noqa: E731
+    monkeypatch.setattr("scit.locations._hub_listing", listing)
+    cell = "model = 'some/model'\nrecipe = 'r.yaml'"
+    write_notebook(folder / "own.ipynb", cell, imports="import scit")
+    (folder / "r.yaml").write_text("backbone: some/base")
+    [job] = identity.prepare(Grid("own.ipynb", folder=folder), folder / "out").jobs
+    assert job.injected["model"] == "some/model@" + job.cell.inputs["model"]["some/model"]
+    assert all(identity.current(name) == before for name, before in job.stamps.items())
+    commits[None] = "b" * 40
+    assert identity.current("hub:some/base") != job.stamps["hub:some/base"]
+
+
+def test_a_released_grid_opens():
+    cells = read_cells(Path(__file__).parent / "fixtures" / "grid-v1")
+    assert [cell.status for cell in cells] == ["done", "done"]
+    assert all(cell.provenance["versions"]["scit"] == "0.1.0" for cell in cells)

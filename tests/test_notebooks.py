@@ -1,20 +1,17 @@
 """Every notebook runs from top to bottom, in a process of its own.
 
-Those processes are forked from one that has the libraries imported, which saves several seconds a
-notebook. The opening folder runs in a real Jupyter kernel too, through nbmake.
+The opening folder is left to a real Jupyter kernel, through nbmake.
 """
 
-import multiprocessing
 import os
 import sys
 from pathlib import Path
 
 import nbformat
 import pytest
+from forking import context
 
 NBS = Path(__file__).parents[1] / "nbs"
-LIBRARIES = ["torch._dynamo", "transformers.models.gpt2.modeling_gpt2", "peft", "pandas"]
-LIBRARIES += ["scipy.stats", "matplotlib.figure", "IPython", "nbformat", "pytest"]
 NOTEBOOKS = sorted(set(NBS.glob("[!._]*/*.ipynb")) - set(NBS.glob("0_start/*")))
 
 
@@ -34,8 +31,6 @@ def run_cells(path, log):
 
 
 def outcome(path, folder):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(LIBRARIES)
     process = context.Process(target=run_cells, args=(path, folder / "log"))
     process.start()
     process.join()

@@ -27,7 +27,7 @@ import psutil
 
 from ..basics import versions
 from .cells import EXECUTED, RECORD, Cell, refresh, scratch_folder, store
-from .identity import Job, Plan, library_fingerprint, stamp
+from .identity import Job, Plan, current, library_fingerprint
 
 # %% ../../nbs/9_grids/25_workers.ipynb #papermill
 def _papermill(private: Path, values: dict[str, Any], folder: Path) -> str | None:
@@ -75,7 +75,7 @@ def _spoilt(plan: Plan, job: Job, scratch: Path) -> str | None:
     if library_fingerprint() != plan.library:
         return "scit itself changed while the grid ran. Run it again."
     for path, before in job.stamps.items():
-        if stamp(Path(path)) != before:
+        if current(path) != before:
             remedy = "Run it again or, if this is not an input, annotate its parameter as `Text`."
             return f"{path} changed while the grid ran. {remedy}"
     if (scratch / RECORD).exists() or (scratch / EXECUTED).exists():

@@ -236,7 +236,7 @@ def _summary(comparison: Comparison) -> Summary:
     answer = [
         f"{name} differs from it in "
         + "; ".join(
-            f"{str(row.measure).lower()}, by {interval_text(row.value, row.low, row.high)}"  # type: ignore[arg-type]
+            f"{str(row.measure).lower()}, by {interval_text(row.value, row.low, row.high)}"
             for row in part.itertuples()
         )
         + "."
@@ -371,7 +371,7 @@ def compare(
 ) -> Comparison:
     """Results of one kind side by side, each less the first. `thresholds` judges them again."""
     if isinstance(results, Mapping):
-        results, names = list(results.values()), list(results)
+        names, results = list(results), list(results.values())
     listed = list(_expanded([results] if isinstance(results, Given) else list(results)))
     if not 0 < len(listed) <= MAX_COMPARED:
         raise InputError(f"A comparison takes 1 to {MAX_COMPARED} results, not {len(listed)}.")

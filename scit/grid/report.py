@@ -171,7 +171,7 @@ def _for_page(table: pd.DataFrame, axes: Sequence[str]) -> pd.DataFrame:
     )
     front = (
         {"cell": [cell_name(row) for row in table[present].to_dict("records")]} if present else {}
-    )  # type: ignore[arg-type]
+    )
     if "call" in rest:
         front["call"] = rest.pop("call")
         rest = rest.drop(columns="segment", errors="ignore")

@@ -217,6 +217,6 @@ def plot_mechanism(tables: Mapping[str, pd.DataFrame]) -> Figure:
         ax.set(**along if layout.kind == "curves" else {"xlabel": measured})
         ax.set_title(f"{title} ({sample_size(table['n'])})", fontsize=9.5, pad=28)
         place: dict[str, Any] = {"loc": "lower center", "bbox_to_anchor": (0.5, 0.98)}
-        tight = {"columnspacing": 0.6, "handletextpad": 0.1, "labelspacing": 0.1}
-        ax.legend(ncols=2, frameon=False, fontsize=8.5, **tight, **place)
+        place |= {"columnspacing": 0.6, "handletextpad": 0.1, "labelspacing": 0.1}
+        ax.legend(ncols=2, frameon=False, fontsize=8.5, **place)
     return footer(figure, "lines are 95% intervals")

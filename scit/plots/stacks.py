@@ -7,6 +7,7 @@ __all__ = ['MODEL', 'Tables', 'stacked', 'row_names', 'with_models']
 
 # %% ../../nbs/8_results/07_stacks.ipynb #imports
 from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 import pandas as pd
 
@@ -31,7 +32,7 @@ def _naming(table: pd.DataFrame, keys: Sequence[str]) -> list[str]:
 
 # %% ../../nbs/8_results/07_stacks.ipynb #stack
 MODEL = "_model"
-Tables = pd.DataFrame | Mapping[str, pd.DataFrame]
+Tables: TypeAlias = pd.DataFrame | Mapping[str, pd.DataFrame]
 
 
 def stacked(tables: Tables) -> pd.DataFrame:

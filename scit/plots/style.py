@@ -81,7 +81,8 @@ def footer(figure: Figure, note: str, legend_of: Axes | None = None, title: str 
         tight = {"handletextpad": 0.3, "columnspacing": 1, "borderaxespad": 0, "borderpad": 0}
         place = {"loc": "lower center", "bbox_to_anchor": (0.5, 0.24 / height), "ncols": across}
         words = {"title": plain(title), "title_fontsize": 9, "fontsize": 9, "labelspacing": 0.4}
-        figure.legend(handles, labels, frameon=False, handlelength=1.4, **tight, **place, **words)
+        options: dict[str, Any] = {**tight, **place, **words}
+        figure.legend(handles, labels, frameon=False, handlelength=1.4, **options)
     return figure
 
 # %% ../../nbs/8_results/05_style.ipynb #exhibit

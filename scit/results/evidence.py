@@ -55,9 +55,9 @@ def cache_exhibit(verdict: Verdict, result: Digest) -> Exhibit:
     """The cache, shaded by what swapping each part did, with the carrier outlined."""
     patches = {"prompt": Patch(segment="prompt"), "latent": Patch(), "h": HIDDEN}
     lines = {part: line for part, patch in patches.items() if (line := result.rate(patch))}
-    region: Any = None, verdict.segment, verdict.component or "kv", verdict.layers
-    hidden = bool(verdict.needs_hidden)
-    carrier = Patch(*region, hidden=hidden, field=verdict.field) if verdict.segment else None
+    region: dict[str, Any] = {"segment": verdict.segment, "component": verdict.component or "kv"}
+    region |= {"layers": verdict.layers, "field": verdict.field}
+    carrier = Patch(**region, hidden=bool(verdict.needs_hidden)) if verdict.segment else None
     assert verdict.rows is not None
     shape = verdict.about["model"]["layers"], int(verdict.rows["entries"].max())
     figure = plot_cache({part: _counted(line) for part, line in lines.items()}, *shape, carrier)

@@ -40,7 +40,7 @@ def chosen(examples: pd.DataFrame, count: int) -> list[int]:
 
 # %% ../../nbs/8_results/28_examples.ipynb #cut
 def _cut(text: object, most: int) -> str:
-    whole = "" if pd.isna(text) else str(text)  # type: ignore[call-overload]
+    whole = "" if pd.isna(text) else str(text)
     return whole if len(whole) <= most else f"{whole[: most // 2]} [...] {whole[-most // 2 :]}"
 
 # %% ../../nbs/8_results/28_examples.ipynb #card

@@ -60,7 +60,7 @@ class Report:
         return [one for group in [[self.picture], *groups] for one in group if one]
 
 # %% ../../nbs/8_results/30_pages.ipynb #formats
-_WRITING = {"svg.hashsalt": "scit", "svg.fonttype": "none", "pdf.fonttype": 42}
+_WRITING: Any = {"svg.hashsalt": "scit", "svg.fonttype": "none", "pdf.fonttype": 42}
 _WRITING |= {"figure.autolayout": False, "figure.constrained_layout.use": False}
 
 
@@ -93,7 +93,11 @@ def _is_wide(exhibit: Exhibit) -> bool:
 
 # %% ../../nbs/8_results/30_pages.ipynb #drawn
 def _drawn(exhibit: Exhibit, files: dict[str, bytes] | None) -> dict[str, Any]:
-    shown = exhibit._asdict() | {"svg": None, "wide": _is_wide(exhibit), "files": {}}
+    shown: dict[str, Any] = exhibit._asdict() | {
+        "svg": None,
+        "wide": _is_wide(exhibit),
+        "files": {},
+    }
     shown["saved"] = bool(exhibit.files)  # If so, a long table starts folded.
     stem = "figures/" + re.sub(r"[^\w-]", "_", exhibit.name)
     while files and (f"{stem}.pdf" in files or f"{stem}.csv" in files):

@@ -30,6 +30,7 @@ from scit.results.evidence import (
 from .examples import browser
 from .pages import Report, Section, render_page
 from ..rules.digests import Digest, digest
+from ..rules.formats import unavailable
 from ..rules.gate import COLUMNS
 from ..rules.records import Result
 from ..rules.terms import SOURCES, describe
@@ -38,9 +39,11 @@ from ..table_files import table_path
 
 # %% ../../nbs/8_results/35_report.ipynb #subject
 def _subject(result: Result) -> str:
-    about, unit = result.about, "problems" if result.kind == "usage" else "pairs"
+    about, unit = result.about, "problem" if result.kind == "usage" else "pair"
     command = "run" if result.kind == "verdict" else result.kind
-    size = f"{about.get('n_used', about['n'])} {'solved ' * ('selection' in about)}{unit}"
+    n = about.get("n_used", about["n"])
+    solved = "selection" in about and about["selection"]["kept"] >= n
+    size = f"{n} {'solved ' * solved}{unit}{'s' * (n != 1)}"
     subject = f"{about['model']['name']} on {about['task']}"
     return f"scit {command}: {subject}, {size}, seed {about['seed']}"
 
@@ -61,10 +64,14 @@ def _frame(result: Result) -> Report:
     """A report without its exhibits."""
 
     def titled(reasons: Mapping[str, str]) -> dict[str, str]:
-        titles = {name: one.chart.title for name, one in EXPERIMENTS.items()}
         return {titles.get(name, name): reason for name, reason in reasons.items()}
 
     about, summary = result.about, result.summary()
+    titles = {name: one.chart.title for name, one in EXPERIMENTS.items()}
+    titles["battery"] = "The battery of further experiments"
+    for measure in unavailable(about) if result.kind == "verdict" else ():
+        words = describe(measure.patch) + f", {WRITTEN}" * measure.decoded
+        titles[str(measure)] = words[0].upper() + words[1:]
     failed, not_run = titled(about.get("failed", {})), titled(about.get("not_run", {}))
     settings = _settings(about)
     return Report(_subject(result), summary, failed=failed, not_run=not_run, settings=settings)
@@ -123,7 +130,8 @@ def _battery(verdict: Verdict) -> Section:
         groups["For a paper"] = [
             Exhibit("verdict_mechanism", "Four panels", caption, figure, None, files)
         ]
-    part: Any = verdict.about.get("battery_on") or verdict.segment or "latent"
+    old = verdict.about["format_version"] == 1  # whose battery took the latents if it had no call
+    part: Any = verdict.segment or ("latent" if old else verdict.stronger)
     text = f"Where an experiment looks into one part, that is the {describe(Patch(segment=part))}."
     if not verdict.segment:
         text += " There is no call, so these figures describe that part, and do not name a carrier."
@@ -151,7 +159,8 @@ def _audits(result: Digest) -> Section:
 # %% ../../nbs/8_results/35_report.ipynb #examples
 def _examples(verdict: Verdict) -> Section:
     examples, hidden = verdict_examples(verdict), bool(verdict.needs_hidden)
-    lead = Patch(segment=verdict.stronger, hidden=hidden) if verdict.competent else CLEAN
+    stronger: Any = verdict.stronger
+    lead = Patch(segment=stronger, hidden=hidden) if verdict.competent else CLEAN
     first = examples["patch"].isin([f"{describe(lead)}, {kind}" for kind in (SCORED, WRITTEN)])
     examples = pd.concat([examples[first], examples[~first]])
     if not verdict.competent:

@@ -163,7 +163,7 @@ def draw_graph_pairs(
 # %% ../nbs/2_pairs/45_solution_graphs.ipynb #reasons
 REASONS = {
     "no steps": "The item has no calculator steps, and is no ProsQA or ProntoQA question.",
-    "too long": "The item has over 50 steps, or its question over 4,000 characters.",
+    "too long": "The item has over 50 steps or 4,000 characters, or as a puzzle over 200 facts.",
     "unreadable step": "A step is not plain arithmetic with + - * / and brackets.",
     "wrong step": "A step does not give the result that it states.",
     "negative result": "A step goes below zero.",

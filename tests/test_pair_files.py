@@ -5,10 +5,9 @@ import json
 import pandas as pd
 import pytest
 
-from scit import pair_files
 from scit.basics import InputError
-from scit.pair_files import read_pairs, read_questions
-from scit.pairs import Pair
+from scit.pair_files import read_pairs, read_questions, write_pairs
+from scit.pairs import Pair, Source
 
 HEADER = "recipient_prompt,source_prompt,recipient_answer,counterfactual_answer"
 ROWS = [
@@ -18,10 +17,15 @@ ROWS = [
 TABLE = pd.DataFrame(ROWS, columns=HEADER.split(","))
 EXPECTED = [Pair(a, b, {"counterfactual": y, "recipient": x}) for a, b, x, y in ROWS]
 CLEAN, LINES = TABLE.to_csv(index=False), TABLE.to_json(orient="records", lines=True)
+CLEAN_TABS = TABLE.to_csv(index=False, sep="\t")
 SAVED = {
     "clean.csv": CLEAN,
     "semicolon.csv": TABLE.to_csv(index=False, sep=";", decimal=","),
     "tabs.tsv": TABLE.to_csv(index=False, sep="\t"),
+    "decimal-comma.tsv": CLEAN_TABS.replace("2.5", "2,5"),
+    "decomposed.csv": CLEAN.replace("ë", "e\u0308"),
+    "currency.csv": CLEAN.replace("1200", '"$1,200.00"'),
+    "total.csv": CLEAN + "Total,,1213,21.5\n",
     "bom-crlf.csv": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "index.csv": TABLE.to_csv(),
     "headers.csv": TABLE.rename(columns=lambda c: c.replace("_", " ").title()).to_csv(),
@@ -76,6 +80,15 @@ BAD = [
     ("p.csv", f"{HEADER}\na,b,1.234,2".replace(",", ";"), "row 2: .* thousands or a decimal"),
     ("p.csv", f"{HEADER},x_prompt,x_answer\na,b,1,2,c,3\na,b,1,2,,", "row 3: x_prompt is empty"),
     ("p.csv", CLEAN.encode("cp1252"), "not UTF-8"),
+    ("p.csv", f"{HEADER}\na,b,NaN,2", "row 2: .* among numbers"),
+    ("p.csv", f"{HEADER}\na,b,(5),2", "row 2: .* may be a negative"),
+    ("p.csv", f"{HEADER}\na,b,2-Jan,2", "row 2: .* in full"),
+    ("p.csv", f'{HEADER}\na,b,"2,5",2', "row 2: .* a decimal or a list"),
+    ("p.csv", f"{HEADER},context\na,b,1,2,Bo has 4.", "row 2: context .* part of the question"),
+    ("p.csv", f"{HEADER},options\na,b,yes,so,yes|no", "row 2: .* not among the options"),
+    ("p.tsv", HEADER.replace(",", "\t") + "\na\tb\t1,250\t2", "row 2: .* thousands or a decimal"),
+    ("p.parquet", "PAR1", "not a whole Parquet"),
+    ("p.jsonl", GOOD.replace('"a"', r'"a \ud83d"'), "line 1: .* half of a character"),
     ("p.jsonl", "", "has no rows"),
     ("p.jsonl", f"{GOOD}\n\n{GOOD[:-9]}", "line 3: not valid JSON"),
     ("p.jsonl", f"{GOOD}\n7", "line 2: Expected an object"),
@@ -100,9 +113,9 @@ def test_missing_file_and_folder(tmp_path):
             read_pairs(path)
 
 
-@pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_PAIRS"])
+@pytest.mark.parametrize("limit", ["pairs.tables.MAX_BYTES", "pair_files.MAX_PAIRS"])
 def test_size_limits(tmp_path, monkeypatch, limit):
-    monkeypatch.setattr(pair_files, limit, 1)
+    monkeypatch.setattr(f"scit.{limit}", 1)
     with pytest.raises(InputError, match="Use a sample"):
         read_pairs(saved(tmp_path, "p.csv", CLEAN))
 
@@ -125,10 +138,109 @@ def test_question_formats(tmp_path, item):
         assert problem.steps == ("4*300=1200", "1200+5=1205")
 
 
+SVAMP = {"ID": "x-1", "Body": "Bo has 4 pens.", "Question": "How many?", "Answer": 4.0}
+LAYOUTS = [
+    ("How many?||<<2*2=4>> #### 4\r\n\r\n", "How many?", "4", ("2*2=4",), ()),
+    ("Is a||b?|| #### 1,200", "Is a||b?", "1200", (), ()),
+    ("question\tanswer\nHalf of 5?\t2,5\nTotal\t2,5", "Half of 5?", "2.5", (), ()),
+    (",question,answer\n0,Half?,1/2\nGrand total,,0.5", "Half?", "1/2", (), ()),
+    (
+        SVAMP | {"Equation": "( 2.0 * ( 5.0 - 3.0 ) )"},
+        "Bo has 4 pens. How many?",
+        "4",
+        ("5-3=2", "2*2=4"),
+        (),
+    ),
+    (
+        SVAMP | {"Equation": "( ( 2.0 - 3.0 ) + 5.0 )"},
+        "Bo has 4 pens. How many?",
+        "4",
+        ("((2-3)+5)=4",),
+        (),
+    ),
+    (
+        SVAMP | {"question_concat": "Bo has 4 pens. How many?"},
+        "Bo has 4 pens. How many?",
+        "4",
+        (),
+        (),
+    ),
+    (
+        {"question": "True or false: 1 < 2.", "answer": True},
+        "True or false: 1 < 2.",
+        "True",
+        (),
+        ("True", "False"),
+    ),
+    (
+        {"question": "Is Al a wug or dax?", "answer": "Al is a dax.", "edges": [[0, 1]]},
+        "Is Al a wug or dax?",
+        "Al is a dax.",
+        (),
+        ("Al is a wug.", "Al is a dax."),
+    ),
+    (
+        {"question": "Red or blue?", "answer": "red", "choices": ["red", "blue"]},
+        "Red or blue?",
+        "red",
+        (),
+        ("red", "blue"),
+    ),
+    (
+        {"question": "Why?", "answer": 1, "notes": "I checked this one twice, by hand."},
+        "Why?",
+        "1",
+        (),
+        (),
+    ),
+]
+
+
+@pytest.mark.parametrize("content, prompt, answer, steps, options", LAYOUTS)
+def test_layouts(tmp_path, content, prompt, answer, steps, options):
+    text = content if isinstance(content, str) else json.dumps([content], indent=4)
+    [p] = read_questions(saved(tmp_path, "q.txt", text))
+    assert (p.prompt, p.answer, p.steps, p.options) == (prompt, answer, steps, options)
+
+
+def test_parquet(tmp_path):
+    pd.DataFrame([SVAMP | {"steps": ["2*2=4"]}]).to_parquet(tmp_path / "q.parquet")
+    [p] = read_questions(tmp_path / "q.parquet")
+    assert (p.prompt, p.answer, p.steps) == ("Bo has 4 pens. How many?", "4", ("2*2=4",))
+
+
 @pytest.mark.parametrize(
-    "text, message",
-    [("question\nWhy?", "Missing column answer"), ("question,answer\nWhy?,So ####", "row 2: Noth")],
+    "content, message",
+    [
+        ("question\nWhy?", "Missing column answer"),
+        ("question,answer\nWhy?,So ####", "row 2: Nothing follows"),
+        ("Why?|| #### 1\nHow? #### 2", "line 2: write it as"),
+        ("question,answer,option_a\nWhich?,A,red", "option_a .* part of the question"),
+        ([{"question": "How many?", "answer": 7, "setup": "Bo has 7."}], "setup .* part of the"),
+        ([{"question": "Who?", "answer": 7, "rules": ["All wugs are red."]}], "rules .* part of"),
+        ([{"question": "Which?", "answer": "B", "choices": ["red", "blue"]}], "not one of two"),
+        ([{"question": "Which?", "answer": "red", "choices": ["red", "blue"]}], "never see it"),
+        ([SVAMP, SVAMP | {"Body": None}], "item 2: body is empty"),
+        ([SVAMP | {"Body": "Bo \ud83d"}], "item 1: .* half of a character"),
+    ],
 )
-def test_bad_questions(tmp_path, text, message):
+def test_bad_questions(tmp_path, content, message):
+    text = content if isinstance(content, str) else json.dumps(content)
     with pytest.raises(InputError, match=message):
-        read_questions(saved(tmp_path, "q.csv", text))
+        read_questions(saved(tmp_path, "q.txt", text))
+
+
+def test_n_is_a_seeded_sample_of_a_sorted_file(tmp_path):
+    path = saved(tmp_path, "q.txt", "".join(f"Say {i}.|| #### {i}\n" for i in range(1000)))
+    some = read_questions(path, 100, seed=1)
+    assert 400 < sum(int(problem.answer) for problem in some) / 100 < 600
+    assert read_questions(path, 10, seed=1) == some[:10] != read_questions(path, 10, seed=2)
+    assert len(read_questions(path, 5000)) == 1000
+
+
+def test_options_and_distance_survive_a_file(tmp_path):
+    labels, sources = {"counterfactual": "no", "recipient": "yes"}, {"random": Source("c", "yes")}
+    about = {"distance": 2, "edit": "arrows", "shortcut": 0.5}
+    pair = Pair("a", "b", labels, sources, options=["yes", "no"], about=about)
+    write_pairs([pair], tmp_path / "p.jsonl")
+    assert read_pairs(tmp_path / "p.jsonl") == [pair]

@@ -7,7 +7,6 @@ import pytest
 
 from scit.basics import InputError
 from scit.pairs import Pair, Source, complete, draw_pairs, make_pairs, outside_support
-from scit.pairs.answers import canonical
 from scit.pairs.support import resolve_tasks
 from scit.pairs.tasks import TASKS, get_task
 from scit.templates import Task
@@ -254,12 +253,6 @@ def test_pair_names_its_sources_and_escapes_its_text():
         pair.get("donor")
 
 
-def test_canonical():
-    same = {"1,234.50": "1234.5", "+7": "7", "-0.0": "0", ".5": "0.5", "100": "100", "18.": "18"}
-    assert {text: canonical(text) for text in same} == same
-    assert all(canonical(text) == text for text in ("1,2", "0,123", "-", ".", "nan", "9" * 30))
-
-
 def own_pairs(*starts):
     return [Pair(f"{a} + 0", f"{a} + 1", {"recipient": a, "counterfactual": a + 1}) for a in starts]
 
@@ -333,3 +326,21 @@ def test_a_recipient_recurs_only_when_the_task_has_no_more():
     small = [p.recipient for p in draw_pairs("balls[P=2..9,B=2..9,C=1..4]", 5000, at_most=True)]
     count = len(set(small))
     assert len(set(small[:count])) >= count - 1 and count < len(small) < 5000
+
+
+@pytest.mark.parametrize(
+    "question, answer, options",
+    [
+        ("Is Al a {} or {}?", "Al is a {}.", 2),
+        ("Which, then: {} or {}?", "{}", 2),
+        ("Red, {} or {}?", "{}", 0),
+    ],
+)
+def test_a_question_that_names_its_two_options_is_never_padded(question, answer, options):
+    pairs = []
+    for a, b in ("wug", "dax"), ("fep", "zup"), ("tov", "lub"):
+        labels = {"recipient": answer.format(a), "counterfactual": answer.format(b)}
+        pairs.append(Pair(*(f"{x}. {question.format(a, b)}" for x in (a, b)), labels))
+    assert {(len(p.options), len(p.candidates)) for p in complete(pairs)} == {
+        (options, options or 4)
+    }

@@ -9,6 +9,7 @@ __all__ = ['PATIENCE', 'MAX_PAIRS', 'MAX_CANDIDATES', 'draw_pairs', 'make_pairs'
 # %% ../../nbs/2_pairs/35_pairs.ipynb #imports
 import itertools
 import random
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -17,7 +18,7 @@ from numbers import Integral
 from typing import Any, Literal, TypeVar
 
 from ..basics import InputError, progress
-from .answers import canonical, same_answer
+from .answers import canonical, named_options, same_answer
 from .matching import SEARCHED, Maker, is_other
 from .sources import Pair, Source
 from .support import Reader, Tasks, outside_support, resolve_tasks  # noqa: F401
@@ -277,16 +278,26 @@ def distinct(pairs: Iterable[Pair]) -> list[Pair]:
                 )
     return list(found.values())
 
+# %% ../../nbs/2_pairs/35_pairs.ipynb #named
+def _named(pair: Pair) -> Sequence[str]:
+    """The recipient's and the counterfactual answer, if the question offers just these two."""
+    both = pair.candidates["recipient"], pair.candidates["counterfactual"]
+    own, other = map(canonical, both)
+    named = {*map(canonical, named_options(pair.recipient, both[0]))} == {own, other}
+    either = re.findall(r"(?<![\w,])(?<!, )(?<!or )(\w+) or (\w+)\?", pair.recipient)
+    return both if named or {own, other} in [{*map(canonical, two)} for two in either] else ()
+
 # %% ../../nbs/2_pairs/35_pairs.ipynb #fixed
 def _with_fixed_options(pairs: list[Pair]) -> list[Pair]:
     right = {canonical(a): a for p in pairs for a in (p.get(name).answer for name in p.names)}
     given = {canonical(a): a for p in pairs for a in p.candidates.values()} | right
-    if len(options := right if len(pairs) >= 16 else given) >= 4:
-        return pairs
+    ever = list((right if len(pairs) >= 16 else given).values())
 
     def offered(pair: Pair) -> Pair:
-        kept = {label: a for label, a in pair.candidates.items() if canonical(a) in options}
-        return replace(pair, candidates=kept, options=list(options.values()))
+        if not (options := _named(pair) or (ever if len(ever) < 4 else ())):
+            return pair
+        kept = {k: a for k, a in pair.candidates.items() if canonical(a) in map(canonical, options)}
+        return replace(pair, candidates=kept, options=options)
 
     return [pair if pair.options else offered(pair) for pair in pairs]
 

@@ -107,9 +107,9 @@ def _in_digits(question: str, found: re.Match[str], name: str) -> _Quantity:
     if re.match(r" *(%|percent)", after):
         forms = [value / 100, 1 + value / 100, 1 - value / 100, 100 / (value or 100)]
     elif part := re.search(r"(\d+)/(\d*[1-9]\d*)\Z", before + found[0]):
-        forms = [Fraction(int(part[1]), int(part[2]))]
+        return _Quantity(None, [value, Fraction(part[0])], needed=True)
     elif part := re.match(r"/(\d*[1-9]\d*)", after):
-        forms = [value / int(part[1])]
+        return _Quantity(None, [value, value / int(part[1])], needed=value != 1)
     elif re.match(r" *(cents?\b|¢)", after):
         forms = [value / 100]
     plain = (
@@ -117,7 +117,7 @@ def _in_digits(question: str, found: re.Match[str], name: str) -> _Quantity:
         and not (forms or label)
         and re.fullmatch(r"[1-9][\d,]*", found[0])
         and not re.search(r"(?:[\w/-]|\d:)\Z", before)
-        and not re.match(r"\w|[:-]\d| +\d+/\d| and a half", after)
+        and not re.match(r"\w|[:-]\d| +\d+/\d| and a half| (quarters of|thirds|fourths)", after)
     )
     return _Quantity(value, forms, name if plain else None, found.span(), value != 1 and not label)
 
@@ -233,33 +233,33 @@ def _nearby(question: str, span: Span, old: int, rng: random.Random) -> list[int
     steps = (round_step, max(round_step // 2, 1)) if round_step > 1 else (1,)
     values = {old + k * step for step in steps for k in range(-30, 31)} - {old}
     limits = [most for words, most in _AT_MOST.items() if re.match(f" {words}", after)]
-    article = re.search(r"\ban? \W?\Z", question[: span[0]], re.IGNORECASE)
+    article = re.search(r"\ba(n?) \W?\Z", question[: span[0]], re.IGNORECASE)
     fitting = [
         new
         for new in sorted(values)
         if 1 < new <= min(limits, default=new) and len(str(new)) == len(digits)
-        if not article or _takes_an(new) == _takes_an(old)
+        if not article or _takes_an(new) == bool(article[1])
     ]
     rng.shuffle(fitting)
     return sorted(fitting, key=lambda new: not old <= 2 * new <= 4 * old)
 
 # %% ../../nbs/2_pairs/42_arithmetic.ipynb #free
+_UNIT = r"(?:inche|feet|foot|yard|ounce|oz|pound|cup|pint|quart|gallon|second|minute|cent|dollar)s?"
 _FACT = re.compile(
-    r"(?:12 inches|3 feet|16 (?:ounces|oz)|2 pints|4 quarts|30 days|4 weeks|100 cents)"
-    r" (?:in|to|per|a|make|equals?)\b|[2468] (?:legs|wheels|paws)|4.week month"
+    rf"\d+ {_UNIT} (?:in|to|make|equals?) (?:an?|one|1|each|every) (?:{_UNIT}|inch|hour)\b"
+    r"|(?:30 days|4 weeks) (?:in|per|a) |4.week month|[2468] (?:legs|wheels|paws)|\d+ bills?\b"
 )
 
 
 def _is_free(question: str, number: _Quantity, steps: Sequence[_Step]) -> bool:
     """Whether the story would survive another value here."""
-    additions = sum(step.parts.count("+") for step in steps)
-    operands = [(step, part) for step in steps for part in itertools.pairwise(step.parts)]
-    divides = any(
-        pair == (_Operand(Fraction(number.value or 0), True), "/") for _, pair in operands
-    )
-    counts_a_list = divides and (number.value or 0) <= additions + 1
-    fact = number.value in _suggested(question) or _FACT.match(question, number.span[0])
-    return bool(number.name) and not (counts_a_list or fact)
+    value, after = Fraction(number.value or 0), question[number.span[1] :]
+    divisor = _Operand(value, factor=True), "/"
+    divides = any(divisor in itertools.pairwise(step.parts) for step in steps)
+    counts_a_list = divides and value <= 1 + sum(step.parts.count("+") for step in steps)
+    days = re.match(f" days(?!{_PER}week)", after) and re.search(r"\bweeks?\b", question)
+    fact = value in _suggested(question) or _FACT.match(question, number.span[0])
+    return not (counts_a_list or days or fact)
 
 # %% ../../nbs/2_pairs/42_arithmetic.ipynb #graph
 @dataclass(frozen=True, repr=False)
@@ -271,7 +271,7 @@ class SolutionGraph:
     spans: Mapping[str, Span]  # the numbers that may change, named by their place in the question
     numbers: Mapping[str, Fraction]  # those, and any others that a reading names
     readings: Sequence[Sequence[str | None]]
-    bystanders: Sequence[Fraction]  # numbers that the solution does not need
+    bystanders: Sequence[Fraction]  # numbers that a changed one must not pass
 
     def run(self, fixed: Values) -> dict[str, Any] | None:
         """The values that all readings agree on; None unless the answer is among them."""
@@ -335,7 +335,8 @@ def _run(graph: SolutionGraph, reading: Sequence[str | None], fixed: Values) -> 
 # %% ../../nbs/2_pairs/42_arithmetic.ipynb #restate
 def _restate(graph: SolutionGraph, numbers: Mapping[str, int]) -> Problem | None:
     for name, new in numbers.items():
-        if any((graph.numbers[name] - other) * (new - other) <= 0 for other in graph.bystanders):
+        old = graph.numbers[name]
+        if any((old - other) * (new - other) <= 0 for other in graph.bystanders if other != old):
             return None
     if not (values := graph.run(numbers)):
         return None
@@ -364,6 +365,11 @@ def _redraw(graph: SolutionGraph, rng: random.Random, model: Reader | None) -> P
     return found
 
 # %% ../../nbs/2_pairs/42_arithmetic.ipynb #read-graph
+_TREND = re.compile(
+    r"\b(increas|decreas|rose|ris|rais|drop|fell|reduc|lower|gr[eo]w|shot)[^.?]* to \W?\d"
+)
+
+
 def read_graph(problem: Problem) -> SolutionGraph:
     """The graph of a problem with calculator steps. Raises `Dropped` if it has none to trust."""
     question = problem.prompt
@@ -384,7 +390,7 @@ def read_graph(problem: Problem) -> SolutionGraph:
     named = {q.name: q for q in digits if q.name and q in used}
     spans = {name: q.span for name, q in named.items() if _is_free(question, q, read)}
     numbers = {name: Fraction(q.value or 0) for name, q in named.items()}
-    bystanders = [q.value for q in unused if q.value]
+    bystanders = [q.value for q in (digits if _TREND.search(question) else unused) if q.value]
     return SolutionGraph(problem, steps, spans, numbers, readings, bystanders)
 
 # %% ../../nbs/2_pairs/42_arithmetic.ipynb #distance

@@ -13,8 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
-from ..pair_files import named_options
-from .answers import same_answer
+from .answers import named_options, same_answer
 from .arithmetic import Dropped
 from .sources import Pair, Source
 from .support import Reader
@@ -82,6 +81,11 @@ class Puzzle:
     def properties(self) -> set[str]:
         return {fact.end for fact in self.facts if fact.is_property}
 
+    @cached_property
+    def kinds(self) -> list[str]:
+        """The kinds that some fact ends in, apart from the goals."""
+        return sorted({fact.end for fact in self.facts} - self.properties - {*self.goals})
+
     def words(self, place: int, end: str) -> str:
         """How the fact at `place` would say `end`. ProsQA writes "a impus", and so do we."""
         if self.facts[place].is_property:
@@ -138,23 +142,31 @@ def _switches(puzzle: Puzzle, right: int, length: int) -> Iterator[tuple[Edit, s
                 if puzzle.solve(edit) == (1 - right, length):
                     yield edit, old, new, left + 1
 
+# %% ../../nbs/2_pairs/44_logic.ipynb #idle
+def _idle(
+    puzzle: Puzzle, edit: Edit, ends: Sequence[str], to: str, rng: random.Random
+) -> list[int]:
+    """Facts that no proof uses and that could end in `to`, by their present end among `ends`."""
+    arrows = puzzle.arrows(edit)
+    taken = {*_hops(arrows, puzzle.name), *_hops(arrows, to)}
+    taken |= {start for start, end in arrows if end == to}
+    places = [i for i, (start, end) in enumerate(arrows) if start not in taken and end in ends]
+    rng.shuffle(places)
+    places.sort(key=lambda place: arrows[place][1] != ends[0])
+    one_each = {arrows[place][0]: place for place in reversed(places)}.values()
+    return [place for place in places if place in one_each][:8]
+
 # %% ../../nbs/2_pairs/44_logic.ipynb #flips
 def _flips(puzzle: Puzzle, right: int, length: int, rng: random.Random) -> list[tuple[Edit, int]]:
     """Switches with their extensions, smallest first, each with its distance. Not all are sound."""
-    found, goals = [], (puzzle.goals[right], puzzle.goals[1 - right])
+    found, (was, now) = [], (puzzle.goals[right], puzzle.goals[1 - right])
+    kinds = puzzle.kinds if puzzle.either_or else []
     for edit, old, new, distance in _switches(puzzle, right, length):
-        arrows = puzzle.arrows(edit)
-        hops, stated = _hops(arrows, puzzle.name), set(arrows)
         found.append((edit, distance))
-        for before, after in dict.fromkeys([(new, old), goals, goals[::-1]]):
-            idle = [
-                place
-                for place, (start, end) in enumerate(arrows)
-                if end == before and start not in hops and (start, after) not in stated
-            ]
-            rng.shuffle(idle)
+        for ends, to in ([new], old), ([now, *kinds], was), ([was, *kinds], now):
+            idle = _idle(puzzle, edit, ends, to, rng)
             for count in range(1, len(idle) + 1):
-                found.append(({**edit, **dict.fromkeys(idle[:count], after)}, distance))
+                found.append(({**edit, **dict.fromkeys(idle[:count], to)}, distance))
     rng.shuffle(found)
     return sorted(found, key=lambda flip: len(flip[0]))
 
@@ -177,7 +189,7 @@ def _aligner(
 ) -> Callable[[Edit, tuple[int, int]], Edit | None]:
     """A function that makes an edit sound and keeps the prompt's length, or gives None."""
     width = cache(lambda text: len(model.tokens(text)) if model else 0)
-    kinds = sorted({fact.end for fact in puzzle.facts} - puzzle.properties - {*puzzle.goals})
+    kinds = puzzle.kinds
     spare = [(i, end) for i, fact in enumerate(puzzle.facts) if fact.end in kinds for end in kinds]
     rng.shuffle(spare)
 
@@ -247,6 +259,8 @@ def logic_pair(
     problem: Problem, puzzle: Puzzle, rng: random.Random, model: Reader | None, distances: range
 ) -> Pair:
     """A verified pair whose edit lies at one of `distances`. Raises `Dropped` if there is none."""
+    if len(puzzle.facts) > 200:
+        raise Dropped("too long")
     options, outcome = named_options(problem.prompt, problem.answer), puzzle.solve({})
     if not (options and outcome and same_answer(options[outcome[0]], problem.answer)):
         raise Dropped("not solved")

@@ -11,12 +11,15 @@ import io
 import itertools
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
+
+import pandas as pd
 
 from ..basics import InputError
 from .answers import canonical, number
@@ -72,6 +75,8 @@ def plain_answer(cell: str, mark: _Mark = "point") -> str:
     power = re.fullmatch(r"-?\d(?:\.(\d+))?[eE]([+-]\d\d?)", text)
     if power and int(power[2]) <= len(power[1] or ""):  # No digit has been rounded away.
         return canonical(text)
+    if re.fullmatch(r"\([$€£]?\d[\d.]*\)|\([$€£]?[\d,]+\.\d+\)|\d[\d.,]*-", text):
+        raise InputError(f"{cell!r} may be a negative number. Write it as -5, or as 5.")
     if _DESTROYED.fullmatch(text):
         raise InputError(f"{cell!r} is not the answer itself. Write it out in full.")
     if re.fullmatch(r"(?!0\d)[+-]?[\d.,]+", text):
@@ -79,11 +84,15 @@ def plain_answer(cell: str, mark: _Mark = "point") -> str:
     return {"TRUE": "True", "FALSE": "False"}.get(cell, cell)
 
 # %% ../../nbs/2_pairs/38_tables.ipynb #row
+_GAP_MARK = re.compile(r"(?i)nan|-?inf(inity)?|n/?a|null|tbd|[-?\u2013\u2014]+")
+
+
 @dataclass
 class Row:
     place: str
     cells: dict[str, Any]
     mark: _Mark = "point"
+    numeric: bool = False  # whether the file's answers are all numbers, gaps apart
 
     def has(self, column: str) -> bool:
         value = self.cells.get(column)
@@ -95,9 +104,11 @@ class Row:
         if not isinstance(value := self.cells[column], str | bool):
             raise InputError(f"{column} must be text or a number, not {type(value).__name__}.")
         check_characters(str(value))
-        return str(value)
+        return unicodedata.normalize("NFC", str(value))
 
     def answer(self, column: str) -> str:
+        if self.numeric and _GAP_MARK.fullmatch(text := self.text(column).strip()):
+            raise InputError(f"{column} is {text!r}, among numbers. Fill it in, or remove the row.")
         return plain_answer(self.text(column), self.mark)
 
 
@@ -212,8 +223,8 @@ def _barred_rows(path: Path, text: str, required: Sequence[str]) -> Iterator[Row
     with at(path):
         _require(["question", "answer"], required)
     for line, content in enumerate(text.split("\n"), 1):
-        question, bars, answer = content.strip(" \t\ufeff").rpartition("||")
-        if bars and "####" in answer and not re.search(r"\|\|.*####", question):
+        question, bars, answer = content.strip(" \t\ufeff").rstrip("|").rpartition("||")
+        if bars and re.fullmatch(r"[^|]*####[^|]*", answer) and "####" not in question:
             yield Row(f"{path}, line {line}", {"question": question.strip(), "answer": answer})
         elif question or answer:
             raise InputError(f"{path}, line {line}: write it as question||steps #### answer.")
@@ -231,37 +242,47 @@ MAX_BYTES = 256 * 2**20
 
 
 def _text(path: Path) -> str:
+    if path.is_file() and path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is over {MAX_BYTES >> 20} MB. Use a sample of its rows.")
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"{path} is over {MAX_BYTES >> 20} MB. Use a sample of its rows.")
+        if path.suffix.lower() == ".parquet":
+            return pd.read_parquet(path).to_json(orient="records", double_precision=15)
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+        raise InputError(
+            f"Cannot read {path}: {error.strerror or error}. Check the path."
+        ) from error
     except UnicodeDecodeError as error:
         raise InputError(
             f"{path} is not UTF-8 text. Save it as CSV UTF-8 or JSON Lines."
         ) from error
+    except ValueError as error:
+        raise InputError(f"{path} is not a whole Parquet table. Download it again.") from error
+
+# %% ../../nbs/2_pairs/38_tables.ipynb #rows
+def _rows(path: Path, text: str, required: Sequence[str]) -> tuple[Iterator[Row], str]:
+    """The rows of a text in any of the three forms, and its delimiter if it has one."""
+    if path.suffix.lower() in (".json", ".jsonl", ".parquet") or re.match(r'[\s\[]*\{\s*"', text):
+        return _json_rows(path, text, required), ""
+    delimiter, offset, header = _find_header(text, required)
+    if required[0] not in map(_column, header) and re.search(r"\|\|[^\n|]*####", text[: 2**16]):
+        return _barred_rows(path, text, required), ""
+    return _delimited_rows(path, text, required, delimiter, offset, header), delimiter
 
 # %% ../../nbs/2_pairs/38_tables.ipynb #table
 def read_table(path: Path, required: Sequence[str], most: int) -> list[Row]:
     """The rows of a file that has the `required` columns, of which the first is a prompt."""
-    text, delimiter = _text(path), ""
-    if re.match(r'[\s\[]*\{\s*"', text):
-        found = _json_rows(path, text, required)
-    elif re.match(r"\s*[^\n]*\|\|[^\n|]*####", text):
-        found = _barred_rows(path, text, required)
-    elif path.suffix.lower() in (".json", ".jsonl"):
-        found = _json_rows(path, text, required)
-    else:
-        delimiter, offset, header = _find_header(text, required)
-        found = _delimited_rows(path, text, required, delimiter, offset, header)
+    found, delimiter = _rows(path, _text(path), required)
     rows = list(itertools.islice((r for r in found if not _is_total(r, required[0])), most + 1))
     if not rows:
         raise InputError(f"{path} has no rows. Add at least one with {', '.join(required)}.")
     if len(rows) > most:
         raise InputError(f"{path} has over {most:,} rows. Use a sample of them.")
-    answers = (cell for row in rows for name, cell in row.cells.items() if name.endswith("answer"))
-    mark = _decimal_mark((a for a in answers if isinstance(a, str) and len(a) < 40), delimiter)
+    cells = (cell for row in rows for name, cell in row.cells.items() if name.endswith("answer"))
+    answers = {cell.strip() for cell in cells if isinstance(cell, str)}
+    given = {a for a in answers if a and "####" not in a and not _GAP_MARK.fullmatch(a)}
+    mark = _decimal_mark((answer for answer in given if len(answer) < 40), delimiter)
+    numeric = bool(given) and all(re.fullmatch(r"[\d.,eE+-]+", _bare(a)) for a in given)
     for row in rows:
-        row.mark = mark
+        row.mark, row.numeric = mark, numeric
     return rows

@@ -7,6 +7,7 @@ __all__ = ['Results', 'NEEDS_RERUN', 'AUDITS', 'threshold_audit', 'competence_au
            'pool_seeds', 'run_audits']
 
 # %% ../nbs/5_rules/25_audits.ipynb #imports
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -19,6 +20,7 @@ import pandas as pd
 from .patching import Patch
 from .rules.carrier_rules import SEGMENTS, WHOLE, called
 from .rules.digests import Changes, Digest, changed, digest
+from .rules.gate import at_chance
 from .rules.verdicts import Verdict
 from .stats import wilson
 
@@ -33,21 +35,28 @@ def _digests(results: Results) -> list[Digest]:
 NEEDS_RERUN = "needs rerun"
 
 
-def _call(result: Digest, changes: Changes = None) -> str:
-    setting = replace(result.setting, limits=changed(result.limits, changes))
-    segment, enough = called(result.evidence, setting)
-    return (segment or "no call") if enough else NEEDS_RERUN
+def _calls(result: Digest, changes: Sequence[Changes]) -> list[str]:
+    rates = sorted(round(rate.value, 9) for rate in result.evidence.rates.values())
+    known, calls = dict[object, str](), []
+    for limits in (changed(result.limits, change) for change in changes):
+        bars = at_chance(limits, result.setting.chance)
+        cuts = [round(bar, 9) for bar in (bars.competence, bars.floor, bars.ceiling)]
+        sides = tuple(place(rates, cut) for cut in cuts for place in (bisect_left, bisect_right))
+        if sides not in known:
+            segment, enough = called(result.evidence, replace(result.setting, limits=limits))
+            known[sides] = (segment or "no call") if enough else NEEDS_RERUN
+        calls.append(known[sides])
+    return calls
 
 # %% ../nbs/5_rules/25_audits.ipynb #sweep
-def _sweep(results: Results, settings: Iterable[Mapping[str, float]]) -> pd.DataFrame:
-    digests, lines = _digests(results), []
-    own = [_call(one) for one in digests]
-    for setting in settings:
-        calls = [_call(one, setting) for one in digests]
-        counts, names = Counter(calls), ("latent", "prompt", "no call", NEEDS_RERUN)
-        same = sum(new == old != NEEDS_RERUN for new, old in zip(calls, own, strict=True))
+def _sweep(results: Results, settings: Sequence[Mapping[str, float]]) -> pd.DataFrame:
+    found, lines = [_calls(one, [None, *settings]) for one in _digests(results)], []
+    for place, setting in enumerate(settings, 1):
+        counts = Counter(calls[place] for calls in found)
+        same = sum(calls[place] == calls[0] != NEEDS_RERUN for calls in found)
+        names = ("latent", "prompt", "no call", NEEDS_RERUN)
         tally = {name.replace(" ", "_"): counts[name] for name in names}
-        lines.append({**setting, "results": len(calls), **tally, "unchanged": same})
+        lines.append({**setting, "results": len(found), **tally, "unchanged": same})
     return pd.DataFrame(lines)
 
 # %% ../nbs/5_rules/25_audits.ipynb #threshold
@@ -57,12 +66,12 @@ def threshold_audit(
     ceilings: Sequence[float] = (0.10, 0.20, 0.25, 0.30),
 ) -> pd.DataFrame:
     """How many results make each call, for each floor and ceiling."""
-    return _sweep(results, ({"floor": a, "ceiling": b} for a, b in product(floors, ceilings)))
+    return _sweep(results, [{"floor": a, "ceiling": b} for a, b in product(floors, ceilings)])
 
 # %% ../nbs/5_rules/25_audits.ipynb #competence
 def competence_audit(results: Results, floors: Sequence[float] = (0.7, 0.8, 0.9)) -> pd.DataFrame:
     """How many results make each call, for each competence gate."""
-    return _sweep(results, ({"competence": floor} for floor in floors))
+    return _sweep(results, [{"competence": floor} for floor in floors])
 
 # %% ../nbs/5_rules/25_audits.ipynb #ties
 def tie_audit(results: Results) -> pd.DataFrame:

@@ -237,6 +237,18 @@ def test_audits_count_calls_as_a_hand_would():
     assert list(audit["needs_rerun"]) == [1, 0, 0] and list(audit["no_call"]) == [0, 1, 2]
 
 
+def test_the_audit_agrees_with_judging_every_setting_afresh():
+    random, levels = np.random.default_rng(0), [0, 0.1, 0.15, 0.25, 0.3, 0.75, 0.8, 0.87, 1]
+    for _ in range(12):
+        joint = dict(
+            zip(["latent_kv+h", "prompt_kv+h", "h"], random.choice(levels, 3), strict=True)
+        )
+        result = digest(made_up(*random.choice(levels, 2), **joint), {})
+        for line in audits.threshold_audit([result]).itertuples():
+            segment = result.judge({"floor": line.floor, "ceiling": line.ceiling}).segment
+            assert (line.latent, line.prompt) == (segment == "latent", segment == "prompt")
+
+
 def test_the_staging_audit_can_disagree_but_names_no_carrier_of_its_own():
     parts = {"latent_v": 1, "latent_k": 0, "prompt_v": 0, "prompt_k": 0, "full_v": 1, "full_k": 0}
     unwritten = made_up(0, 0.9, **parts | {"latent_v": 0})

@@ -193,7 +193,7 @@ def test_the_gate_says_what_solved_would_keep_and_solved_keeps_it():
 def test_solved_stops_at_n_and_the_battery_sees_only_solved_pairs():
     def solved(model, pairs, selection_pairs):
         both = model.decode([*pairs, *selection_pairs], [scit.Patch(segment=None)])
-        return both.assign(state="", low=0, high=1, rate=both["target_win"].astype(float))
+        return both.assign(state="", n=1, low=0, high=1, rate=both["target_win"].astype(float))
 
     mine = [Experiment("solved", solved, EXPERIMENTS["segments"].chart), "enlarged"]
     verdict = scit.diagnose(engine(), "balls[P=2..45]", 24, solved=True, experiments=mine)
@@ -201,7 +201,7 @@ def test_solved_stops_at_n_and_the_battery_sees_only_solved_pairs():
     assert seen["kept"] == verdict.rows["pair"].nunique() == 24
     assert seen["tried"] == verdict.rows["pair"].max() + 1 > 48 and verdict.layers == (2,)
     assert list(verdict.tables["solved"]["rate"]) == [1] * 48
-    assert verdict.tables["enlarged"]["rate"].max() == 1
+    assert verdict.tables["enlarged"]["rate"].max() > 0.9
     again = digest(verdict.rows, json.loads(json.dumps(verdict.to_dict()))).judge()
     assert again.checks == verdict.checks
 

@@ -53,7 +53,7 @@ def at_chance(limits: Thresholds, chance: float) -> Thresholds:
     return replace(limits, **scaled)
 
 # %% ../../nbs/5_rules/08_gate.ipynb #questions
-COLUMNS = ("step", "check", "rate [95% interval]", "n", "needs", "answer")
+COLUMNS = ("step", "check", "rate or difference", "n", "needs", "answer")
 _QUESTIONS = {
     "accuracy": "Solves the {}problems?",
     "guess": "Beats a blind guess, before selection?",

@@ -18,7 +18,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypedDict, cast
 
 import pandas as pd
 
-from ..basics import versions
+from ..basics import data_path, versions
 from ..pairs import Pair
 
 # %% ../../nbs/5_rules/02_records.ipynb #provenance
@@ -79,19 +79,25 @@ def provenance(model: Mapping[str, Any], task: str, texts: object, n: int, seed:
         versions=versions(),
     )
 
+# %% ../../nbs/5_rules/02_records.ipynb #same
+def _same_run(about: Provenance) -> list[object]:
+    model, task = about.get("model", {}), about.get("task", "own pairs")
+    name = model.get("name", "MODEL")
+    known = "/" in name or any(data_path(*home, name).is_dir() for home in ([], ["models"]))
+    words = ["--model", name if known else f"PATH/{name}"]
+    if soft := str(model.get("latent")).startswith("soft"):
+        words += ["--latent", "soft"]
+    if soft or model.get("steps_differ_from_training"):
+        words += ["--steps", model["steps"]]
+    return words + (["--pairs", "FILE"] if task == "own pairs" else ["--task", task])
+
 # %% ../../nbs/5_rules/02_records.ipynb #command
 def next_command(about: Provenance, verb: str, *options: object) -> str:
     """`scit VERB` on the same model and problems, with more `options`."""
-    task = about.get("task", "own pairs")
-    subject = ["--pairs", "FILE"] if task == "own pairs" else ["--task", task]
-    same = about.get("arguments") or [
-        "--model",
-        about.get("model", {}).get("name", "MODEL"),
-        *subject,
-    ]
-    if verb != "run" and "--pairs" in same:  # Only a verdict takes pairs.
-        place = same.index("--pairs")
-        same = [*same[:place], "--problems", "FILE", *same[place + 2 :]]
+    same: list[object] = [*about.get("arguments", ())] or _same_run(about)
+    for option, instead in {"--pairs": ["--problems", "FILE"], "--distance": []}.items():
+        if verb != "run" and option in same:  # Only a verdict has pairs.
+            same[same.index(option) : same.index(option) + 2] = instead
     return shlex.join(["scit", verb, *map(str, [*same, *options])])
 
 # %% ../../nbs/5_rules/02_records.ipynb #pairs

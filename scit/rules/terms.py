@@ -6,6 +6,8 @@
 __all__ = ['GLOSSARY', 'SOURCES', 'numbered', 'name_heads', 'describe']
 
 # %% ../../nbs/5_rules/07_terms.ipynb #imports
+from itertools import groupby
+
 from ..patching import CLEAN, HIDDEN, Patch, span_label
 
 # %% ../../nbs/5_rules/07_terms.ipynb #glossary
@@ -40,12 +42,14 @@ SOURCES = {
 
 # %% ../../nbs/5_rules/07_terms.ipynb #numbered
 def numbered(noun: str, numbers: tuple[int, ...]) -> str:
-    """`layer 2`, or `layers 8-11`."""
-    return f"{noun}{'s' * (len(numbers) > 1)} {span_label(numbers)}"
+    """`layer 2`, or `layers 0, 8-11`."""
+    runs = groupby(enumerate(numbers), lambda placed: placed[1] - placed[0])
+    spans = (span_label([number for _, number in run]) for _, run in runs)
+    return f"{noun}{'s' * (len(numbers) > 1)} {', '.join(spans)}"
 
 
 def name_heads(sites: tuple[tuple[int, int], ...]) -> str:
-    """`heads 0,2 of layer 1`, for each layer."""
+    """`heads 0, 2 of layer 1`, for each layer."""
     heads = {layer: tuple(head for at, head in sites if at == layer) for layer, _ in sites}
     return "; ".join(f"{numbered('head', own)} of layer {layer}" for layer, own in heads.items())
 

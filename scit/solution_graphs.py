@@ -18,7 +18,7 @@ import pandas as pd
 from .basics import InputError, progress
 from .pair_files import read_questions
 from .pairs import Pair, Source, sample
-from .pairs.arithmetic import Dropped, SolutionGraph, distance, read_graph
+from .pairs.arithmetic import Dropped, SolutionGraph, aligned, distance, read_graph
 from .pairs.logic import logic_pair, read_puzzle
 from .pairs.support import Reader
 from .templates import Problem
@@ -28,10 +28,10 @@ def _changes(
     graph: SolutionGraph, name: str, rng: random.Random, model: Reader | None
 ) -> list[Source]:
     """Up to four restatements with another value for `name`, each with an answer of its own."""
-    length, found = len(model.tokens(graph.problem.prompt)) if model else 0, {}
+    found = {}
     for new in graph.nearby(name, rng):
         if (problem := graph.restate({name: new})) and problem.answer != graph.problem.answer:
-            if not model or len(model.tokens(problem.prompt)) == length:
+            if aligned(problem, graph.problem, model):
                 found[problem.answer] = _source(problem, name)
         if len(found) == 4:
             break

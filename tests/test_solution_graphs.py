@@ -253,3 +253,15 @@ def test_prontoqa_pairs(rule, claim):
         for source in map(pair.get, pair.names):
             assert source.answer == str(f"{claim}hot" in reached(source.text, "Fae")[0])
             assert len(Syllables().tokens(source.text)) == len(Syllables().tokens(text))
+
+
+def test_numbers_outside_a_small_vocabulary_are_passed_over():
+    class UpToFifty:
+        def tokens(self, text):
+            if any(int(n) > 50 for n in re.findall(r"\d+", text)):
+                raise InputError("This model's vocabulary lacks that number.")
+            return text.split()
+
+    for seed in range(5):
+        [pair], _ = graph_pairs([item("34 and 13?", "34+13=47", 47)], seed, UpToFifty())
+        assert max(map(int, pair.candidates.values())) <= 50

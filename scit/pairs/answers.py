@@ -57,6 +57,8 @@ _NUMBER = re.compile(
 
 def number(text: str) -> str | None:
     """The plain spelling of `text` if all of it is one number, and otherwise None."""
+    if text.isascii() and text.isdecimal():
+        return text.lstrip("0") or "0"
     if len(text) > 1000 or not (found := _NUMBER.fullmatch(text)):
         return None
     sign, whole, above, below, scale = (part.replace(",", "") for part in found.groups(""))
@@ -173,6 +175,8 @@ def read_reply(
 # %% ../../nbs/2_pairs/02_answers.ipynb #named-options
 def named_options(question: str, answer: str) -> tuple[str, ...]:
     """The two options that a question names, as ProsQA and ProntoQA do, worded like `answer`."""
+    if answer.isdecimal():
+        return ()
     text = " ".join(question.split())
     for goals in re.findall(r"\bIs \w+ an? (\w+) or (?:an? )?(\w+)\?", text)[-1:]:
         for own in goals:

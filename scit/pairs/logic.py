@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
+from ..basics import InputError
 from .answers import named_options, same_answer
 from .arithmetic import Dropped
 from .sources import Pair, Source
@@ -195,7 +196,10 @@ def _aligner(
 
     def growth(place: int, end: str) -> int:
         new, old = (puzzle.words(place, one) for one in (end, puzzle.facts[place].end))
-        return width(f" {new}.") - width(f" {old}.")
+        try:
+            return width(f" {new}.") - width(f" {old}.")
+        except InputError:  # a form of the word that a small vocabulary lacks
+            return len(puzzle.text)
 
     def aligned(edit: Edit, outcome: tuple[int, int]) -> Edit | None:
         if not _sound(puzzle, edit, outcome):

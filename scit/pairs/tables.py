@@ -61,7 +61,8 @@ def _decimal_mark(answers: Iterable[str], delimiter: str) -> _Mark:
 # %% ../../nbs/2_pairs/38_tables.ipynb #answer
 def plain_answer(cell: str, mark: _Mark = "point") -> str:
     """An answer as a model would write it."""
-    text = _bare(cell := cell.strip())
+    if (text := _bare(cell := cell.strip())).isdecimal():
+        return text
     two_ways = {"comma": r"-?[1-9]\d{0,2}[.,]\d{3}", "unknown": r"-?[1-9]\d{0,2},\d{3}"}
     if mark in two_ways and re.fullmatch(two_ways[mark], text):
         raise InputError(

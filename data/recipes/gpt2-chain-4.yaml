@@ -4,7 +4,7 @@ step_weight: 2
 backbone: openai-community/gpt2
 revision: 607a30d783dfa663caf39e06633721c8d4cfcd7e
 lora: {rank: 32, alpha: 32, dropout: 0}
-tasks: ["chain[depth=4,rendering=words]"]
+tasks: ["chain[depth=4,rendering=words,support=wide]"]
 steps: 6
 updates: 2400
 learning_rate: 0.001

@@ -3,9 +3,8 @@ objective: simcot
 tasks: [chain]
 model: {layers: 2}
 optimizer: muon
-learning_rate: 0.005
+learning_rate: 0.004
 batch_size: 64
-updates: 3000
-decay: 0.4
-evaluate_every: 250
-keep_every: 1000
+updates: 1600
+evaluate_every: 200
+keep_every: 400

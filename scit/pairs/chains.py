@@ -21,6 +21,7 @@ def _running(depth: int) -> list[str]:
 _MODULUS = 13
 _OPERATIONS = {f"plus{n}": ("+", "add", n) for n in range(1, _MODULUS)}
 _OPERATIONS |= {f"times{n}": ("*", "multiply by", n) for n in range(2, _MODULUS)}
+_USUAL = [*(f"plus{n}" for n in range(1, 6)), *(f"times{n}" for n in range(2, 7))]
 
 
 def _apply(value: int, operation: str) -> int:
@@ -53,7 +54,8 @@ def _chain_wordings(depth: int) -> dict[str, str]:
 def _chain(depth: int) -> dict[str, Any]:
     values, places = _running(depth), range(1, depth + 1)
     return {
-        "variables": {"start": range(_MODULUS)} | {f"op{k}": list(_OPERATIONS) for k in places},
+        "variables": {"start": range(_MODULUS)} | {f"op{k}": _USUAL for k in places},
+        "supports": {"wide": {f"op{k}": list(_OPERATIONS) for k in places}},
         "program": {values[k]: Formula(_apply, [values[k - 1], f"op{k}"]) for k in places},
         "template": _chain_wordings(depth),
         "steps": [

@@ -130,6 +130,12 @@ def test_one_control_of_unequal_length_does_not_block_necessity():
     assert call(verdict) == LATENT and verdict.check("spared", scit.Patch(segment="prompt")).n == 23
 
 
+def test_a_quick_run_finds_the_few_pairs_that_have_a_control():
+    pairs = easy_and_hard()[0]
+    verdict = scit.diagnose(engine(), iter(pairs[:16] + bare(pairs[16:])), quick=True)
+    assert verdict.check("beats", scit.Patch(source="same_answer")).n == 16
+
+
 @cache
 def easy_and_hard():
     easy, hard = ("balls", 240), ("balls[P=30..40]", 96)

@@ -33,7 +33,7 @@ from ..narrowing import narrow
 from ..pairs import Pair
 from ..pairs.support import Tasks
 from ..patching import CLEAN, HIDDEN, Patch
-from ..rules.carrier_rules import LATENT, Setting, gate_measures
+from ..rules.carrier_rules import Setting, gate_measures
 from ..rules.evidence import Measure, from_rows
 from ..rules.gate import MIN_PAIRS, Check, Thresholds, at_chance
 from ..rules.records import Provenance, pair_table
@@ -89,26 +89,28 @@ class _Record:
         self.sample, self.limits, self.tables = sample, limits, list[pd.DataFrame]()
         self.reached, self.not_run = dict[Measure, int](), dict[Measure, str]()
 
-    def able(self, measure: Measure, start: int, end: int) -> tuple[int, ...]:
-        """The places from `start` to `end` at which this measure can run."""
-        pairs = self.sample.pairs
-        blocked = _obstacles(self.sample.engine.model, pairs, measure.patch or CLEAN)
-        if blocked and len(pairs) - len(blocked) < MIN_PAIRS and measure not in self.reached:
-            place = min(blocked, key=self.sample.numbers.__getitem__)
-            self.not_run[measure] = f"Pair {self.sample.numbers[place]}: {blocked[place]}"
+    def advance(self, measure: Measure, start: int, end: int) -> tuple[int, ...]:
+        """Move a measure on to `end`, or until it has 16 pairs. Returns the places to run."""
+        sample, new = self.sample, measure not in self.reached
+        blocked = _obstacles(sample.engine.model, sample.pairs, measure.patch or CLEAN)
+        able = [place for place in range(start, len(sample.pairs)) if place not in blocked]
+        if blocked and new and len(able) < MIN_PAIRS:
+            place = min(blocked, key=sample.numbers.__getitem__)
+            self.not_run[measure] = f"Pair {sample.numbers[place]}: {blocked[place]}"
             return ()
-        return tuple(place for place in range(start, min(end, len(pairs))) if place not in blocked)
+        end = max(end, able[MIN_PAIRS - 1] + 1) if blocked and new else end
+        for one in {measure, Measure(measure.patch)}:  # Whatever is decoded is also scored.
+            self.reached[one] = max(end, self.reached.get(one, 0))
+        return tuple(place for place in able if place < end)
 
     def extend(self, measures: Iterable[Measure], end: int, first: int = 0) -> None:
-        """Run these measures up to pair `end`. Whatever is decoded is also scored."""
+        """Run these measures up to pair `end`. Those that are new start at pair `first`."""
         self.sample.grow(end)
         batches: dict[tuple[tuple[int, ...], bool], list[Patch | None]] = {}
         for measure in sorted(dict.fromkeys(measures), key=lambda measure: not measure.decoded):
-            if (start := self.reached.get(measure, first)) < end:
-                if places := self.able(measure, start, end):
-                    batches.setdefault((places, measure.decoded), []).append(measure.patch)
-                for one in {measure, Measure(measure.patch)}:
-                    self.reached[one] = max(end, self.reached.get(one, 0))
+            start = self.reached.get(measure, first)
+            if start < end and (places := self.advance(measure, start, end)):
+                batches.setdefault((places, measure.decoded), []).append(measure.patch)
         for (places, decoded), patches in batches.items():
             pairs = [self.sample.pairs[place] for place in places]
             table = _measured(self.sample.engine, pairs, patches, decoded)
@@ -146,7 +148,7 @@ def _settle(
         told = record.limits, _chance(sample.pairs), sample.selection, proposals or {}
         verdict = judge(from_rows(wins, sample.sequential), Setting(*told, record.not_run))
         for check in filter(_in_doubt, verdict.checks if sample.sequential else ()):
-            reached = min((record.reached[m] for m in check.measures), default=sample.offered.n)
+            reached = min((record.reached[m] for m in check.measures), default=len(sample.pairs))
             if sample.grow(2 * reached) or reached < len(sample.pairs):
                 record.extend(check.measures, 2 * reached)
                 break
@@ -199,7 +201,10 @@ def _propose(record: _Record, selection: Sequence[Pair], carrier: Patch) -> dict
 # %% ../../nbs/6_battery/55_protocol.ipynb #deepen
 def _deepen(record: _Record, verdict: Verdict, experiments: list[Experiment], seed: int) -> Verdict:
     sample, carrier = record.sample, carrier_patch(verdict)
-    about, tables = Provenance(not_run={}, failed={}), {}
+    about, tables = (
+        Provenance(not_run={}, failed={}, experiments=[one.name for one in experiments]),
+        {},
+    )
     selection, first = list[Pair](), 0
     try:
         if not (selection := fresh_pairs(sample, seed)):
@@ -258,7 +263,7 @@ def _finished(record: _Record, verdict: Verdict, full: bool) -> Verdict:
         proposals={},
         failed={},
     )
-    about |= Provenance(selection=chosen) if (chosen := sample.selection) else Provenance()
+    about |= Provenance(selection=seen) if (seen := sample.selection) else Provenance()
     skipped = {str(measure): reason for measure, reason in record.not_run.items()}
     about |= verdict.about | {"not_run": skipped | verdict.about.get("not_run", {})}
     example = {
@@ -291,8 +296,6 @@ def diagnose(
         raise InputError("full runs everything on every pair, and quick stops early; choose one.")
     engine, limits = as_engine(model), thresholds or Thresholds()
     offered = offer(engine.model, task, n, seed, quick, solved)
-    if not offered.task:
-        engine.answer_tokens(list[Any](task), [LATENT])  # Refuse a prompt that does not fit.
     record = _Record(Sample(engine, offered, limits.teacher_forced, quick), limits)
     verdict = _staged(record, list(map(Measure, GRID * full)))
     if full and verdict.competent and (record.sample.selection or {"kept": 1})["kept"]:

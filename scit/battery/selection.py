@@ -19,11 +19,12 @@ from typing import Any, NamedTuple
 from ..basics import InputError, progress
 from ..engine import Engine, as_engine
 from ..engine.summaries import Model, swapped
+from ..engine.sweeps import check_sweep
 from ..models import LatentModel
 from ..pairs import MAX_PAIRS, Pair, complete, draw_pairs, make_pairs, outside_support
 from ..pairs.answers import blind_guess
 from ..pairs.support import Tasks, resolve_tasks
-from ..patching import CLEAN
+from ..patching import CLEAN, Patch
 from ..rules.evidence import Estimate, estimate
 from ..rules.gate import MIN_PAIRS, gate
 from ..rules.records import Provenance, Selection, provenance
@@ -45,6 +46,7 @@ def _about(model: LatentModel, name: str, pairs: Sequence[Pair], n: int, seed: i
 
 # %% ../../nbs/6_battery/52_selection.ipynb #from-list
 def _from_list(model: LatentModel, given: Sequence[Pair], n: int | None, seed: int) -> Offer:
+    check_sweep(model, given, [Patch()])  # Refuse a prompt that does not fit, by its own number.
     places = {(p.recipient, p.source): place for place, p in reversed(list(enumerate(given)))}
     pairs, length = complete(given, seed, model), lambda text: len(model.prompt_ids(text))
     aligned = [pair for pair in pairs if length(pair.recipient) == length(pair.source)]
@@ -74,7 +76,7 @@ def offer(
         isinstance(n, bool) or not isinstance(n, Integral) or not 1 <= n <= MAX_PAIRS
     ):
         raise InputError(f"n must be a whole number of pairs from 1 to {MAX_PAIRS:,}; got {n!r}.")
-    n = n and int(n)
+    n, task = n and int(n), list(task) if isinstance(task, Iterator) else task
     if isinstance(task, Sequence) and task and all(isinstance(pair, Pair) for pair in task):
         found = _from_list(model, task, n, seed)
     else:

@@ -126,7 +126,8 @@ class Check:
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         own = {name: value for name, value in stored.items() if name != "keys"}
         measures = tuple(map(Measure.from_key, stored["keys"]))
-        return cls(**own | {"measures": measures, "subject": patch_of(stored["subject"])})
+        own |= {"measures": measures, "subject": patch_of(stored["subject"])}
+        return cls(**own)
 
 # %% ../../nbs/5_rules/08_gate.ipynb #compare
 def compare(check: Check, found: Estimate | None) -> Check:
@@ -137,7 +138,7 @@ def compare(check: Check, found: Estimate | None) -> Check:
     holds = {">=": excess >= 0, "<=": excess <= 0, "<": excess < 0, "low >": found.low > bar}
     outcome = "passed" if holds[check.relation] else "failed"
     straddles = found.low < bar < found.high and check.relation != "low >"
-    return Check(**vars(check) | vars(found) | {"outcome": outcome, "borderline": straddles})
+    return replace(check, outcome=outcome, borderline=straddles, **vars(found))
 
 # %% ../../nbs/5_rules/08_gate.ipynb #gate
 MIN_PAIRS = 16  # With fewer distinct pairs than this, nothing is concluded.

@@ -178,18 +178,17 @@ def reason(call: Call, about: Provenance) -> tuple[str, str]:
     }[call.no_call_kind or "incomplete"]
 
 # %% ../../nbs/5_rules/16_wording.ipynb #rerun
+_OPTIONS = ("competence", "floor", "ceiling", "teacher_forced", "solved", "n", "seed", "full")
+
+
 def _rerun(about: Provenance, **changes: object) -> str:
-    given = {k: v for k, v in about.get("thresholds", {}).items() if k in _ON_THE_COMMAND_LINE}
-    options = {k: v for k, v in given.items() if v != getattr(Thresholds, k)}
-    whole = about.get("supply", 128) if about.get("task") == "own pairs" else 128
-    options |= {"solved": about.get("solved"), "seed": about.get("seed")}
-    options |= {"n": about.get("n") != whole and about.get("n")} | changes
-    flags = {f"--{name.replace('_', '-')}": value for name, value in options.items() if value}
-    words = [word for flag, value in flags.items() for word in (flag, value) if word is not True]
+    whole = about.get("supply") if about.get("task") == "own pairs" else 128
+    usual = vars(Thresholds()) | {"solved": False, "n": whole, "seed": 0, "full": False}
+    wanted = usual | about.get("thresholds", {}) | dict(about) | changes
+    words = list[object]()
+    for name in (name for name in _OPTIONS if wanted[name] != usual[name]):
+        words += [f"--{name.replace('_', '-')}"] + [wanted[name]] * (wanted[name] is not True)
     return next_command(about, "run", *words)
-
-
-_ON_THE_COMMAND_LINE = ("competence", "floor", "ceiling", "teacher_forced")
 
 # %% ../../nbs/5_rules/16_wording.ipynb #below
 def _below_gate(call: Call, about: Provenance) -> tuple[str, str]:
@@ -213,7 +212,7 @@ def _more_pairs(call: Call, about: Provenance) -> tuple[str, str]:
     if about.get("supply", n + 1) <= n or (chosen and chosen["kept"] < n):
         return "More pairs would settle it. Give more problems, and run again:", _rerun(about)
     more = min(max(4 * n, 128), about.get("supply", 100_000))
-    return "More pairs would settle it:", _rerun(about, n=more, quick=not about.get("full"))
+    return "More pairs would settle it:", _rerun(about, n=more)
 
 # %% ../../nbs/5_rules/16_wording.ipynb #advice
 def advice(call: Call, about: Provenance) -> tuple[str, str] | tuple[None, None]:

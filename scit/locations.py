@@ -16,7 +16,7 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
@@ -346,9 +346,12 @@ def backbone_of(where: Location, backbone: str | Path | None = None) -> str | No
 def _read_files(where: Location, as_backbone: bool = False) -> list[Path]:
     files = list(OWN_FILES)
     if not is_own(where):
-        files = ["config.json", *TOKENIZER_FILES, "adapter_config.json", *ADAPTER_FILES]
+        files = ["config.json", *TOKENIZER_FILES, "adapter_config.json"]
+        files += ADAPTER_FILES if not where.chosen else ()
         with suppress(*[InputError] * as_backbone):  # it may have no weights
             files = [*weight_files(where), *files]
+            if where.chosen in ADAPTER_FILES:
+                files += weight_files(replace(where, chosen=None))
     return [where.fetch(file) for file in dict.fromkeys(files) if file in where.files]
 
 # %% ../nbs/3_models/30_locations.ipynb #own-hash

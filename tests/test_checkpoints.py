@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import cycle, product
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from tiny_checkpoints import (
     BOS,
     END,
     FAMILIES,
+    OTHERS,
     QUESTION,
     VOCABULARY,
     assert_same,
@@ -65,9 +67,13 @@ def refusal(*args, **options):
     return str(caught.value)
 
 
-@pytest.mark.parametrize("tied", [True, False])
-@pytest.mark.parametrize("layout", ["codi", "coconut", "plain"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family, layout, tied",
+    [
+        *product(FAMILIES[:2], ("codi", "coconut", "plain"), (True, False)),
+        *zip(FAMILIES[2:] + OTHERS, cycle(("codi", "coconut", "plain")), cycle((True, False))),
+    ],
+)
 def test_every_layout_on_every_family(family, layout, tied, tmp_path, capfd, recwarn):
     config = tiny_config(family, tied)
     state, lm = trained(config, layout)
@@ -277,7 +283,8 @@ def test_an_unknown_or_misshapen_tensor_is_named(name, tensor, problem, base, co
 @pytest.mark.parametrize(
     "text, problem",
     [
-        ('{"model_type": "gemma"}', "gemma architecture"),
+        ('{"model_type": "mamba"}', "mamba"),
+        ('{"model_type": "my_own"}', "no my_own architecture"),
         ('{"model_type": "llama", "quantization_config": {"bits": 4}}', "quantised"),
         ('{"model_type": "llama", "hidden_size": "wide"}', "invalid"),
         ('{"model_type": "llama"}', "no tokenizer"),
@@ -314,6 +321,10 @@ def test_a_configuration_saved_on_windows(encoding, file, codi):
         ({"device": "cuda:99"}, "no device"),
         ({"style": "scratchpad"}, "style does not apply"),
         ({"style": "poem"}, "answer_only"),
+        ({"family": "mine"}, "codi-eos"),
+        ({"latent": "soft"}, "latent does not apply"),
+        ({"latent": "hard"}, "use soft"),
+        ({"noise_seed": 0.5}, "whole number"),
         ({"stop": "soon"}, "Settled"),
         ({"revision": "main"}, "for Hub ids"),
         ({"backbone": "nothing"}, "backbone 'nothing'"),
@@ -338,7 +349,7 @@ def test_our_own_layout(own, base):
     model = load(own / "model.safetensors", steps=5, stop=Settled())
     assert (model.name, model.steps, model.trained_steps, model.stop) == ("own", 5, 3, Settled())
     assert model.describe()["steps_differ_from_training"]
-    assert len({path.stat().st_mode for path in own.iterdir()}) == 1
+    assert len({path.stat().st_mode for path in own.glob("[!.]*")}) == 1
     assert not load(own).describe()["steps_differ_from_training"]
     for name, value in {"backbone": base, "lora_alpha": 8, "style": "scratchpad"}.items():
         assert f"{name} does not apply" in refusal(own, **{name: value})

@@ -1,13 +1,18 @@
 """The presets, through a mock of the Hub that opens no socket."""
 
+import json
 import shutil
-from types import SimpleNamespace
+import time
 from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
 import torch
+import transformers
+from family_standins import RELEASES
 from huggingface_hub import errors
+from mock_hub import MAIN, Hub
+from peft import LoraConfig, get_peft_model
 from standins import write_state
 from tiny_checkpoints import (
     assert_same,
@@ -23,11 +28,11 @@ from scit.checkpoints import base_models as bases
 from scit.checkpoints import fingerprint, load
 from scit.checkpoints.base_models import make_config
 from scit.checkpoints.building import empty_lm
-from scit.checkpoints.folders import save
-from scit.locations import known_backbones, releases
+from scit.checkpoints.folders import pretrained, save
+from scit.locations import known_backbones, pinned, releases
+from scit.models import Format, LatentModel
 from scit.models.scratch import scratch_model
 
-MAIN = "a" * 40
 GPT2, SIMCOT_1B = "openai-community/gpt2", "internlm/SIM_COT-LLaMA3-CODI-1B"
 # Hub id: weight file or number of shards, width of the real model, latent steps
 PUBLISHED = {
@@ -42,53 +47,15 @@ PUBLISHED = {
 }
 
 
-class Hub:
-    """Repositories in one folder; downloads go to a cache with huggingface_hub's layout."""
-
-    def __init__(self, root):
-        self.remote, self.cache, self.fetched, self.online = root / "hub", root / "cache", [], True
-
-    def folder(self, name, commit=None):
-        path = self.remote / name / (commit or releases().get(name, {}).get("revision", MAIN))
-        path.mkdir(parents=True, exist_ok=True)
-        return path
-
-    def model_info(self, name, revision=None, timeout=None):
-        path = self.remote / name / (revision or MAIN)
-        if not self.online:
-            raise errors.OfflineModeIsEnabled("offline mode is enabled")
-        if name.startswith("meta-llama/"):
-            raise errors.GatedRepoError("gated", response=Mock(headers={}))
-        if not path.exists():
-            kind = "Revision" if path.parent.exists() else "Repository"
-            raise getattr(errors, f"{kind}NotFoundError")("not found", response=Mock(headers={}))
-        files = [SimpleNamespace(rfilename=file.name) for file in path.iterdir()]
-        return SimpleNamespace(sha=path.name, siblings=files)
-
-    def hf_hub_download(self, name, file, revision=None):
-        commit = self.model_info(name, revision).sha
-        store = self.cache / f"models--{name.replace('/', '--')}"
-        for folder in (store / "snapshots" / commit, store / "refs"):
-            folder.mkdir(parents=True, exist_ok=True)
-        if revision is None:
-            (store / "refs" / "main").write_text(commit)
-        self.fetched.append((name, file))
-        return shutil.copy(self.remote / name / commit / file, store / "snapshots" / commit)
-
-
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    hub, small = Hub(tmp_path), known_backbones()
+    hub, small = Hub(tmp_path, monkeypatch), known_backbones()
     for known in small.values():
         config = known["config"]
         config |= {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
         if config["model_type"] == "llama":
             config |= {"intermediate_size": 12, "num_key_value_heads": 1}
     monkeypatch.setattr(bases, "known_backbones", lambda: small)
-    monkeypatch.setattr(huggingface_hub, "model_info", hub.model_info)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hub.hf_hub_download)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(hub.cache))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     for name in (GPT2, SIMCOT_1B):
         byte_tokenizer().save_pretrained(hub.folder(name))
     return hub
@@ -108,8 +75,8 @@ def publish(hub, name):
     return lm
 
 
-def test_every_preset_is_listed_here():
-    assert releases().keys() == PUBLISHED.keys()
+def test_every_preset_is_tested():
+    assert releases().keys() == PUBLISHED.keys() | {name for name, _ in RELEASES}
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -181,12 +148,12 @@ def test_other_repositories(hub):
 
 
 def test_refusals_come_before_any_weights_are_downloaded(hub):
-    (hub.folder("lab/other") / "config.json").write_text('{"model_type": "mistral"}')
+    (hub.folder("lab/other") / "config.json").write_text('{"model_type": "mamba"}')
     (hub.folder("lab/other") / "model.safetensors").touch()
     publish(hub, name := "internlm/SIM_COT-LLaMA3-CODI-3B")
     (hub.folder(name) / "model-00003-of-00003.safetensors").unlink()
     for model, options, problem in [
-        ("lab/other", {}, "mistral architecture"),
+        ("lab/other", {}, "mamba"),
         (name, {}, "lacks the shard model-00003"),
         (name, {"style": "scratchpad"}, "style does not apply"),
         (name, {"revision": "b" * 40}, "no such revision"),
@@ -211,3 +178,91 @@ def test_a_download_that_breaks_off(hub, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", Mock(side_effect=TimeoutError()))
     with pytest.raises(InputError, match="TimeoutError.*network"):
         load("zen-E/CODI-gpt2")
+
+
+def busy(status=429, **headers):
+    return errors.HfHubHTTPError("busy", response=Mock(status_code=status, headers=headers))
+
+
+@pytest.mark.parametrize("call", ["model_info", "hf_hub_download"])
+def test_a_busy_hub_is_asked_again(call, hub, monkeypatch):
+    lm, waits = publish(hub, "zen-E/CODI-gpt2"), []
+    answer, refusals = getattr(hub, call), [busy(503), busy(**{"Retry-After": "7"})]
+
+    def sometimes(*arguments, **options):
+        if refusals:
+            raise refusals.pop()
+        return answer(*arguments, **options)
+
+    monkeypatch.setattr(huggingface_hub, call, sometimes)
+    monkeypatch.setattr(time, "sleep", waits.append)
+    assert_same(load("zen-E/CODI-gpt2", device="cpu"), lm)
+    assert waits == [7, 2]
+    monkeypatch.setattr(huggingface_hub, call, Mock(side_effect=busy()))
+    publish(hub, other := "connordilgren/gpt2-gsm8k-coconut")
+    with pytest.raises(InputError, match="limiting requests .HTTP 429.; try again") as refusal:
+        load(other)
+    assert "network" not in str(refusal.value)
+
+
+def two_commits(hub, family="llama"):
+    """A public model at `main`, and another at the commit that `main` will move to."""
+    _, lm = trained(config := tiny_config(family), "plain")
+    lm.save_pretrained(write_base(hub.folder("lab/base"), config))
+    with torch.no_grad():
+        lm.get_input_embeddings().weight.mul_(2)
+    lm.save_pretrained(write_base(hub.folder("lab/base", "b" * 40), config))
+
+
+def test_a_pinned_name_outlives_a_move_of_main(hub):
+    two_commits(hub)
+    name, recorded = pinned("lab/base"), fingerprint("lab/base")
+    hub.online = False
+    assert pinned("lab/base") == name == f"lab/base@{MAIN}"
+    hub.online, hub.main = True, "b" * 40
+    assert (load(name).name, load(name).settings["checkpoint_hash"]) == ("lab/base", recorded)
+    assert fingerprint("lab/base") != recorded and pinned("tiny-natural") == "tiny-natural"
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox"])
+def test_a_trained_adapter_keeps_its_backbones_commit(family, hub, tmp_path, monkeypatch):
+    two_commits(hub, family)
+    monkeypatch.setattr(transformers.modeling_utils, "kernelize", Mock(side_effect=AssertionError))
+    lm, tokenizer = pretrained("lab/base", added=3)
+    assert not lm.train().use_kernels and all(p.requires_grad for p in lm.parameters())
+    options = {"target_modules": "all-linear", "fan_in_fan_out": family == "gpt2"}
+    peft = get_peft_model(lm, LoraConfig(r=2, lora_alpha=4, init_lora_weights=False, **options))
+    layers = [name for name, module in lm.named_modules() if hasattr(module, "lora_A")]
+    model = LatentModel(lm, tokenizer.backend_tokenizer, Format((259,), (260,), 257), 2)
+    save(model, tmp_path / "run", lora={"alpha": 4, "backbone": "lab/base", "layers": layers})
+    hub.main = "b" * 40
+    opened = load(tmp_path / "run", device="cpu")
+    assert opened.settings["backbone_revision"] == MAIN
+    assert_same(opened, peft.eval())
+
+
+def test_a_peft_folders_hash_follows_its_backbone_on_the_hub(hub, tmp_path):
+    two_commits(hub)
+    peft = get_peft_model(trained(tiny_config(), "plain")[1], LoraConfig(target_modules=["q_proj"]))
+    peft.save_pretrained(folder := tmp_path / "adapter")
+    options = json.loads((folder / "adapter_config.json").read_text())
+    options["base_model_name_or_path"] = "lab/base"
+    (folder / "adapter_config.json").write_text(json.dumps(options))
+    before = load(folder).settings
+    assert (before["backbone_revision"], before["checkpoint_hash"]) == (MAIN, fingerprint(folder))
+    hub.main = "b" * 40
+    assert fingerprint(folder) != before["checkpoint_hash"]
+
+
+def test_models_in_one_repository_are_told_apart(hub):
+    for steps in (2, 3):
+        save(
+            scratch_model(["a"], layers=1, width=16, steps=steps),
+            hub.folder("lab/runs") / f"t{steps}",
+        )
+    two, three = (load(f"lab/runs/t{steps}@{MAIN}") for steps in (2, 3))
+    assert (two.steps, three.steps) == (2, 3)
+    assert two.settings["checkpoint_hash"] != three.settings["checkpoint_hash"]
+    hub.online = False
+    with pytest.raises(InputError, match="no known model"):  # A mistyped path goes nowhere.
+        load("lab/runs/t2")

@@ -16,7 +16,7 @@ from tiny_checkpoints import (
     write_base,
 )
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from scit.basics import InputError
 from scit.checkpoints import load
@@ -88,7 +88,9 @@ def test_an_output_layer_may_be_trained_but_not_adapted():
         ({"opening": VOCABULARY}, "resize_token_embeddings"),
         ({"opening": ["<s>"]}, "text, an id"),
         ({"end": "stop"}, "4 tokens"),
-        ({"projection": nn.Linear(16, 8)}, "gives width 8"),
+        ({"projection": nn.Linear(16, 8)}, r"gives \[2, 8\]"),
+        ({"latent": "soft", "projection": nn.Identity()}, "only one"),
+        ({"cue": "So"}, "leave it out"),
         ({"projection": torch.tanh}, "torch module"),
         ({"style": "scratchpad"}, "only one"),
         ({"parse": "middle"}, "after_hash"),
@@ -102,8 +104,10 @@ def test_bad_wiring(options, problem, lm):
 
 
 def test_bad_parts(lm):
-    other = AutoModelForCausalLM.from_config(tiny_config("mistral"))
-    with pytest.raises(InputError, match="mistral architecture"):
+    other = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model("mamba", hidden_size=8, num_hidden_layers=1, vocab_size=9)
+    )
+    with pytest.raises(InputError, match="mamba"):
         wrap(other, byte_tokenizer())
     with pytest.raises(InputError, match="no output layer"):
         wrap(lm.model, byte_tokenizer())

@@ -14,6 +14,7 @@ from scit.models import codi_projection
 
 BOS, END, VOCABULARY = 256, 257, 258
 FAMILIES = ("gpt2", "llama", "qwen2", "qwen3")
+OTHERS = ("gpt_neox", "gemma2", "gemma3_text", "mistral", "phi3", "olmo2")
 QUESTION = "What is 12 plus 7?"
 
 
@@ -33,8 +34,11 @@ def byte_tokenizer(bos=False):
 def tiny_config(family="llama", tied=True):
     shape = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
     if family != "gpt2":
-        shape |= {"intermediate_size": 24, "num_key_value_heads": 2, "head_dim": 8}
+        shape |= {"intermediate_size": 24}
+    if family not in ("gpt2", "gpt_neox"):
+        shape |= {"num_key_value_heads": 2, "head_dim": 8}
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": END}
+    tokens |= {"pad_token_id": None}
     return AutoConfig.for_model(
         family, **shape, **tokens, tie_word_embeddings=tied, initializer_range=0.2
     )

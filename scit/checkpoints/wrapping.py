@@ -14,14 +14,19 @@ import torch
 from torch import nn
 
 from ..basics import InputError
-from .base_models import Base, baseline, unpack_tokenizer
+from .base_models import Base, baseline, end_ids, unpack_tokenizer
+from .instruct import named_step, soft_thinker
 from ..models import Format, LatentModel
 from ..models.backbones import check_architecture
-from ..models.steps import StopRule
+from ..models.steps import OnToken, StopRule
 
 # %% ../../nbs/3_models/60_wrapping.ipynb #unwrap
 @torch.no_grad()
 def _backbone(lm: Any) -> Any:
+    while isinstance(lm, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(
+        lm, "_orig_mod"
+    ):
+        lm = lm._orig_mod if hasattr(lm, "_orig_mod") else lm.module
     if hasattr(lm, "get_base_model"):
         if lm.active_peft_config.is_prompt_learning:
             raise InputError("Prompt-tuning adapters are not supported; use LoRA or a full model.")
@@ -45,7 +50,7 @@ Parse = Literal["last", "first", "after_hash"]
 def _ids(model: LatentModel, name: str, marker: Marker) -> tuple[int, ...]:
     marker, rows = (
         model.tokens(marker) if isinstance(marker, str) else marker,
-        model.lm.config.vocab_size,
+        model.lm.config.get_text_config().vocab_size,
     )
     try:
         ids = tuple(torch.as_tensor(marker).flatten().tolist())
@@ -67,67 +72,86 @@ def _single(model: LatentModel, name: str, marker: Marker) -> int:
 
 # %% ../../nbs/3_models/60_wrapping.ipynb #projection
 @torch.no_grad()
-def _checked(projection: nn.Module, model: LatentModel) -> nn.Module:
+def _try_step(model: LatentModel) -> None:
     remedy = f"give a torch module on {model.device} that maps width {model.width} to itself"
-    if not isinstance(projection, nn.Module):
-        raise InputError(f"The projection is a {type(projection).__name__}; {remedy}.")
-    probe = torch.ones(2, model.width, device=model.device)
+    if not isinstance(model.projection, nn.Module):
+        raise InputError(f"The latent step is a {type(model.projection).__name__}; {remedy}.")
+    model.projection.eval()
+    probe = torch.ones(2, model.width, device=model.device, dtype=model.lm.dtype)
     try:
-        shape = projection.eval()(probe.to(next(projection.parameters(), probe).dtype)).shape
-    except RuntimeError as error:
-        raise InputError(
-            f"The projection fails ({str(error).splitlines()[0]}); {remedy}."
-        ) from error
-    if shape != probe.shape:
-        raise InputError(f"The projection gives width {shape[-1]}; {remedy}.")
-    return projection
+        model.think(probe, 1, ["One question?", "Another?"])
+    except (RuntimeError, TypeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise InputError(f"The latent step fails ({reason}); {remedy}.") from error
 
 # %% ../../nbs/3_models/60_wrapping.ipynb #start
-def _start(lm: Any, tokenizer: Any, cued: bool, style: str | None) -> tuple[LatentModel, bool]:
-    """A model without latent steps, and whether its end token is known."""
-    lm = _backbone(lm)
-    plain, bos, end = unpack_tokenizer(tokenizer, lm.config)
-    if cued:
-        return baseline(lm, Base("", lm.config, plain, bos, end or 0), style), end is not None
-    if style:
-        raise InputError("style chooses a cue in place of a closing marker; give only one of them.")
-    return LatentModel(lm, plain, Format((), (0,), end or 0, bos=bos), 0), end is not None
+def _start(
+    base: Base, lm: Any, marked: bool, latent: object, style: str | None, cue: str | None
+) -> LatentModel:
+    """The model whose format the arguments then change."""
+    if style and (marked or latent is not None):
+        raise InputError(
+            "style is in place of a closing marker or a latent; give only one of them."
+        )
+    if cue is not None and (marked or latent is None):
+        raise InputError("cue is for a latent without a closing marker; leave it out.")
+    if marked:
+        return LatentModel(lm, base.tokenizer, Format((), (0,), base.end, bos=base.bos), 0)
+    return baseline(lm, base, style) if latent is None else soft_thinker(lm, base, cue=cue)
+
+# %% ../../nbs/3_models/60_wrapping.ipynb #wording
+def _wording(**given: Any) -> dict[str, Any]:
+    if given["parse"] not in (None, *get_args(Parse)):
+        raise InputError(f"There is no parse {given['parse']!r}; use {', '.join(get_args(Parse))}.")
+    if given["max_tokens"] is not None and given["max_tokens"] < 1:
+        raise InputError(f"max_tokens is {given['max_tokens']}; use 1 or more.")
+    return {key: value for key, value in given.items() if value is not None}
 
 # %% ../../nbs/3_models/60_wrapping.ipynb #wrap
 def wrap(
     lm: Any,
     tokenizer: Any,
     *,
-    steps: int = 0,
+    steps: int | None = None,
+    latent: str | nn.Module | None = None,
     projection: nn.Module | None = None,
+    stop: StopRule | None = None,
+    noise_seed: int = 0,
     opening: Marker = (),
     closing: Marker | None = None,
-    prefix: str | None = None,
+    before: str | None = None,
     suffix: str | None = None,
+    prefix: str | None = None,
+    space: str | None = None,
     end: Marker | None = None,
     bos: Marker | bool = True,
     parse: Parse | None = None,
     max_tokens: int | None = None,
-    stop: StopRule | None = None,
     style: str | None = None,
+    cue: str | None = None,
     name: str = "wrapped",
 ) -> LatentModel:
     """A latent model around `lm`, which is put in evaluation mode and otherwise left alone.
 
-    `suffix` is text after each question, and `prefix` is text before the answer. `end` defaults
-    to the tokenizer's. `bos` is a token, False for none, or True for whatever the tokenizer adds.
+    The latent step is `latent` or `projection`. `before` and `suffix` are text around each
+    question; `prefix` and `space` come before the answer. `end` defaults to the tokenizer's.
+    `bos` is a token, False for none, or True for whatever the tokenizer adds.
     """
-    if steps and closing is None:
+    if latent is not None and projection is not None:
+        raise InputError("latent and projection both name the latent step; give only one of them.")
+    if steps and closing is None and latent is None:
         raise InputError("A model with latent steps needs its closing marker; set closing.")
-    if parse not in (None, *get_args(Parse)):
-        raise InputError(f"There is no parse {parse!r}; use one of {', '.join(get_args(Parse))}.")
-    if max_tokens is not None and max_tokens < 1:
-        raise InputError(f"max_tokens is {max_tokens}; use 1 or more.")
-    model, has_end = _start(lm, tokenizer, closing is None, style)
-    if end is None and not has_end:
+    if steps is None and closing is not None and latent is not None:
+        raise InputError("A latent step needs a count; set steps.")
+    changes = _wording(
+        before=before, suffix=suffix, prefix=prefix, space=space, parse=parse, max_tokens=max_tokens
+    )
+    lm = _backbone(lm)
+    plain, start, last = unpack_tokenizer(tokenizer, lm.config)
+    if end is None and last is None:
         raise InputError("Neither the tokenizer nor the model names an end token; set end.")
-    given = {"prefix": prefix, "suffix": suffix, "parse": parse, "max_tokens": max_tokens}
-    changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+    base = Base("", lm.config, plain, start, last or 0, None, end_ids(lm.config), tokenizer)
+    model = _start(base, lm, closing is not None, latent, style, cue)
     changes["opening"] = _ids(model, "opening", opening)
     changes["closing"] = _ids(
         model, "closing", model.format.closing if closing is None else closing
@@ -135,9 +159,13 @@ def wrap(
     changes["end"] = _single(model, "end", model.format.end if end is None else end)
     if bos is not True:
         changes["bos"] = None if bos is False or bos is None else _single(model, "bos", bos)
-    text = replace(model.format, **changes)
+    text, steps = replace(model.format, **changes), model.steps if steps is None else steps
     tokens = {"opening": list(text.opening), "closing": list(text.closing)}
-    settings = {"layout": "wrapped", **tokens, "bos_token": text.bos, "end_token": text.end}
-    projection = _checked(nn.Identity() if projection is None else projection, model)
-    wiring = model.lm, model.tokenizer, text, steps, projection, stop
-    return LatentModel(*wiring, name=name, settings={**settings, **model.settings})
+    settings = {"layout": "wrapped", **model.settings, **tokens}
+    settings |= {"bos_token": text.bos, "end_token": text.end}
+    step = projection if latent is None else named_step(latent)
+    stop = stop or (OnToken(text.stops) if model.stop and steps else None)
+    wiring = lm, plain, text, steps, nn.Identity() if step is None else step, stop
+    model = LatentModel(*wiring, name=name, settings=settings, seed=noise_seed)
+    _try_step(model)
+    return model

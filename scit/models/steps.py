@@ -150,7 +150,13 @@ def take_step(step: nn.Module, at: Moment) -> Tensor:
 
     def call(at: Moment, rows: slice) -> Tensor:
         hidden = at.hidden.to(dtype)
-        return step(hidden, at) if isinstance(step, Step) else step(hidden)
+        latent = step(hidden, at) if isinstance(step, Step) else step(hidden)
+        if not isinstance(latent, Tensor) or latent.shape != hidden.shape:
+            found = list(latent.shape) if isinstance(latent, Tensor) else type(latent).__name__
+            raise InputError(
+                f"The latent step gives {found}; return a {list(hidden.shape)} tensor."
+            )
+        return latent
 
     return _repeatably(call, at, "step").to(at.hidden.dtype)
 

@@ -47,7 +47,7 @@ class _Batch:
     def __init__(self, model: LatentModel, problems: Sequence[Problem], passes: int) -> None:
         self.model, self.problems, self.backbone = model, problems, Backbone(model.lm, frozen=False)
         self.prompts = [model.prompt_ids(problem.prompt) for problem in problems]
-        self.read = prefill(model, self.backbone, self.prompts)
+        self.read = prefill(model, self.backbone, self.prompts, [p.prompt for p in problems])
         rolled = roll(model, self.backbone, self.read, max(passes, 0))
         self.state = replace(rolled, stops=self.read.stops).at(max(model.steps, 1))
 

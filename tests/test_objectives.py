@@ -25,9 +25,13 @@ def untrained(**options):
     return scratch_model(texts, layers=2, width=32, initializer_range=0.2, **options)
 
 
+def embed(model, ids):
+    return model.lm.get_input_embeddings()(torch.tensor([ids], dtype=torch.long))
+
+
 def with_latents(model, problem):
     """The embedded prompt and latents, and all T + 1 fed-back states."""
-    x, states = reference.embed(model, model.prompt_ids(problem.prompt)), []
+    x, states = embed(model, model.prompt_ids(problem.prompt)), []
     for step in range(model.steps + 1):
         states.append(model.projection(model.lm.base_model(inputs_embeds=x)[0][:, -1:]))
         x = torch.cat([x, states[-1]], 1) if step < model.steps else x
@@ -37,23 +41,21 @@ def with_latents(model, problem):
 def written(model, lm, x, text):
     """Each token's loss for `text` and the end token after `x`, and the states at the colon."""
     ids = [*model.tokens(text), model.format.end]
-    x = torch.cat([x, reference.embed(model, ids[:-1])], 1)
+    x = torch.cat([x, embed(model, ids[:-1])], 1)
     out = lm(inputs_embeds=x, output_hidden_states=True)
     loss = F.cross_entropy(out.logits[0, -len(ids) :], torch.tensor(ids), reduction="none")
     return loss, torch.stack(out.hidden_states)[:, 0, -2]
 
 
 def student(model, problem, steps=()):
-    x = torch.cat(
-        [with_latents(model, problem)[0], reference.embed(model, model.format.closing)], 1
-    )
+    x = torch.cat([with_latents(model, problem)[0], embed(model, model.format.closing)], 1)
     text = "".join(f"{step} ; " for step in steps) + f"{model.format.prefix} {problem.answer}"
     return written(model, model.lm, x, text)
 
 
 def teacher(model, problem):
     text = "".join(f"{step} ; " for step in problem.steps[:-1]) + f"The answer is: {problem.answer}"
-    return written(model, model.lm, reference.embed(model, model.tokens(problem.prompt)), text)
+    return written(model, model.lm, embed(model, model.tokens(problem.prompt)), text)
 
 
 def codi_by_hand(model):
@@ -128,10 +130,11 @@ def test_the_interchange_loss_pairs_unequal_stops():
     model, (first, _, second), carrier = untrained(steps=2), PROBLEMS, Patch(hidden=True)
     longer, logp = replace(model, steps=4), []
     for own, other in ((first, second), (second, first)):
-        signature = reference.clean(model, own.prompt)[0][0]
+        signature = with_latents(model, own)[1][0]
 
         def stop(latents, signature=signature):  # the recipient after 2 latents, the source after 4
-            return torch.tensor(latents.shape[1] == 2 and torch.equal(latents[:, :1], signature))
+            ours = latents[:, :1].allclose(signature, atol=1e-4)
+            return torch.tensor([latents.shape[1] == 2 and ours])
 
         pair = Pair(
             own.prompt, other.prompt, {"counterfactual": other.answer, "recipient": own.answer}
@@ -174,7 +177,7 @@ def test_pause(count):
     for problem in PROBLEMS:
         prompt, closing = model.prompt_ids(problem.prompt), model.format.closing
         pauses = model.projection.vectors.expand(1, 3, -1)
-        x = torch.cat([reference.embed(model, prompt), pauses, reference.embed(model, closing)], 1)
+        x = torch.cat([embed(model, prompt), pauses, embed(model, closing)], 1)
         each.append(written(model, model.lm, x, f"The answer is: {problem.answer}")[0])
     by_hand = {"answer": torch.cat(each).mean()}
     assert_same_loss_and_gradient(model, losses(model, PROBLEMS, "pause"), by_hand)

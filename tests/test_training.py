@@ -317,3 +317,35 @@ def test_positions_follow_from_the_data(tmp_path):
             )
         )
         train(recipe, tmp_path / "short", model=None, init="tiny-natural")
+
+
+def benchmark_item(kind, i):
+    """A question in a benchmark's published form. Every one has the same answer."""
+    sums, fact = f"Ann is {i}. What is 1.5 * 3?", f"Sue is a zorp{i}."
+    return {
+        "gsm8k.jsonl": {"question": sums, "answer": "It is <<1.5*3=4.5>>4.5.\n#### 4.5"},
+        "aug.txt": f"{sums}||<<1.5*3=4.5>> #### 4.5",
+        "svamp.json": {"Body": fact, "Question": sums, "Equation": "( 1.5 * 3.0 )", "Answer": 4.5},
+        "prosqa.json": {
+            "question": f"{fact} Every zorp{i} is a wug. Is Sue a wug or dax?",
+            "steps": [fact, f"Every zorp{i} is a wug."],
+            "answer": "Sue is a wug.",
+        },
+        "prontoqa.json": {
+            "question": f"{fact} Every zorp{i} is red. True or false: Sue is red.",
+            "steps": [fact, "Sue is red."],
+            "answer": "True",
+        },
+    }[kind]
+
+
+@pytest.mark.parametrize(
+    "kind", ["gsm8k.jsonl", "aug.txt", "svamp.json", "prosqa.json", "prontoqa.json"]
+)
+def test_a_benchmark_trains_and_its_right_replies_are_logged_as_right(tmp_path, kind):
+    items = [benchmark_item(kind, i) for i in range(60)]
+    lines = (item if isinstance(item, str) else json.dumps(item) for item in items)
+    (tmp_path / kind).write_text(json.dumps(items) if kind.endswith("json") else "\n".join(lines))
+    quick = {"updates": 30, "evaluate_every": 30, "keep_every": 99, "learning_rate": 0.05}
+    recipe = SMALL | quick | {"tasks": None, "data": str(tmp_path / kind), "steps": 1}
+    assert train(recipe, tmp_path / "out", objective="answer")["accuracy"].tolist() == [1]

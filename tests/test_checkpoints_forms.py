@@ -4,6 +4,7 @@ import argparse
 import copy
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,8 @@ import torch
 from peft import IA3Config, LoraConfig, get_peft_model
 from safetensors.torch import save_model
 from standins import write_state
+from test_checkpoints import base as base
+from test_checkpoints import codi as codi
 from tiny_checkpoints import (
     END,
     QUESTION,
@@ -34,16 +37,6 @@ from scit.models.scratch import scratch_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 FIXTURES = Path(__file__).parent / "fixtures"
-
-
-@pytest.fixture(scope="module")
-def base(tmp_path_factory):
-    return write_base(tmp_path_factory.mktemp("base"), tiny_config())
-
-
-@pytest.fixture(scope="module")
-def codi():
-    return trained(tiny_config())
 
 
 def opened(content, base, folder, **options):
@@ -246,6 +239,22 @@ def test_the_hash_covers_a_separate_backbone(base, codi, tmp_path):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.1}))
     assert load(file, backbone=folder, steps=2).settings["checkpoint_hash"] != before
+
+
+def test_a_changed_model_does_not_claim_its_checkpoints_hash(base, codi, tmp_path):
+    model = opened(codi[0], base, tmp_path)
+    first = model.describe()["checkpoint_hash"]
+    Engine(model).answer([QUESTION])
+    model.lm(torch.tensor([[1, 2]]), output_hidden_states=True)
+    assert replace(model, steps=1).describe()["checkpoint_hash"] == first
+    others = [replace(model, projection=nn.Identity()).describe()]
+    with model.lm.model.norm.register_forward_hook(lambda *_: None):
+        others.append(model.describe())
+    assert "changed_from" not in model.describe()
+    model.lm.model.norm.weight.data.mul_(2)
+    others.append(model.describe())
+    assert len({first, *(other["checkpoint_hash"] for other in others)}) == 4
+    assert {other["changed_from"] for other in others} == {first}
 
 
 def test_saving_replaces_only_what_scit_wrote(public, tmp_path):

@@ -65,7 +65,7 @@ def test_the_tokenizer_is_copied_without_truncation_or_padding(lm):
     assert wrap(lm, tokenizer, bos=False).format.bos is None
 
 
-def test_an_output_layer_may_be_trained_but_not_adapted():
+def test_an_output_layer_may_be_trained_or_adapted():
     def adapted(**options):
         return get_peft_model(trained(tiny_config(tied=False), "plain")[1], LoraConfig(**options))
 
@@ -73,11 +73,10 @@ def test_an_output_layer_may_be_trained_but_not_adapted():
     with torch.no_grad():
         for name, weight in kept.named_parameters():
             weight.mul_(2 if "modules_to_save" in name else 1)
-    found = scores(wrap(kept, byte_tokenizer()), Patch(segment=None))
-    merged = wrap(kept.merge_and_unload(), byte_tokenizer())
-    assert found == pytest.approx(scores(merged, Patch(segment=None)), abs=1e-3)
-    with pytest.raises(InputError, match="merge it first"):
-        wrap(adapted(target_modules=["lm_head"], init_lora_weights=False), byte_tokenizer())
+    for peft in (kept, adapted(target_modules=["lm_head"], init_lora_weights=False)):
+        found = scores(wrap(nn.DataParallel(peft), byte_tokenizer()), Patch(segment=None))
+        merged = wrap(peft.merge_and_unload(), byte_tokenizer())
+        assert found == pytest.approx(scores(merged, Patch(segment=None)), abs=1e-3)
 
 
 @pytest.mark.parametrize(

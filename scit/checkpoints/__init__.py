@@ -50,7 +50,7 @@ from scit.locations import (
     weight_files,
 )
 from ..locations import fingerprint as fingerprint
-from ..models import LatentModel, check_steps
+from ..models import LatentModel, check_steps, inspection
 from ..models.steps import StopRule
 
 # %% ../../nbs/3_models/55_checkpoints.ipynb #device
@@ -298,5 +298,6 @@ def load(
     opened.projection.to(place).eval()
     origin = {"revision": where.commit, "checkpoint_hash": checkpoint_hash(where, backbone)}
     settings = {k: v for k, v in {**opened.settings, **origin}.items() if v is not None}
-    stop = stop or opened.stop
-    return replace(opened, name=where.name, stop=stop, settings=settings, seed=noise_seed)
+    state = inspection.fingerprint(opened.lm, opened.projection)
+    opened = replace(opened, stop=stop or opened.stop, seed=noise_seed)
+    return replace(opened, name=where.name, settings=settings, as_loaded=state)

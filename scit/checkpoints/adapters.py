@@ -6,6 +6,7 @@
 __all__ = ['Lora', 'Stored', 'unwrapped', 'check_options', 'Tensors', 'lora_layers', 'split']
 
 # %% ../../nbs/3_models/37_adapters.ipynb #imports
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -90,24 +91,24 @@ _REMEDY = "merge it first (merge_and_unload in peft), or open it with peft and c
 def check_options(options: Mapping[str, Any], where: str, whole: bool) -> None:
     """Refuse an adapter that is more than LoRA. A `whole` file also holds the weights under it."""
     if (kind := options.get("peft_type", "LORA")) != "LORA":
-        raise InputError(f"{where} is a {kind} adapter, and only LoRA is merged; {_REMEDY}.")
+        raise InputError(f"{where} has the peft_type {kind!r}, and only LORA is merged; {_REMEDY}.")
     unhandled = [key for key, value in options.items() if value and key not in _HANDLED]
     start = options.get("init_lora_weights", True)
     if not whole and start not in (True, False, "gaussian", "eva", "orthogonal"):
         unhandled.append(f"init_lora_weights={start}")  # These rewrite the backbone.
     if unhandled:
-        raise InputError(f"The adapter in {where} uses {unhandled[0]}; {_REMEDY}.")
+        raise InputError(
+            f"The adapter in {where} sets {unhandled[0]}, which scit cannot merge; {_REMEDY}."
+        )
 
 # %% ../../nbs/3_models/37_adapters.ipynb #scale
 def _scale(options: Mapping[str, Any], layer: str, rank: int, where: str) -> float:
     special = (options.get("alpha_pattern") or {}).items()
     alphas = [alpha for pattern, alpha in special if re.fullmatch(rf"(.*\.)?({pattern})", layer)]
     alpha = [*alphas, options.get("lora_alpha")][0]
-    if not isinstance(alpha, int | float):
-        raise InputError(
-            f"{where} has LoRA adapters, and no adapter_config.json beside it gives their alpha; "
-            "set lora_alpha."
-        )
+    if not isinstance(alpha, int | float) or not 0 < alpha < math.inf:
+        said = "no adapter_config.json gives it" if alpha is None else f"it is given as {alpha!r}"
+        raise InputError(f"The adapters in {where} need their alpha, and {said}; set lora_alpha.")
     return alpha / (rank**0.5 if options.get("use_rslora") else rank)
 
 # %% ../../nbs/3_models/37_adapters.ipynb #tensors

@@ -21,7 +21,6 @@ from ..models.backbones import check_architecture
 from ..models.steps import OnToken, StopRule
 
 # %% ../../nbs/3_models/60_wrapping.ipynb #unwrap
-@torch.no_grad()
 def _backbone(lm: Any) -> Any:
     while isinstance(lm, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(
         lm, "_orig_mod"
@@ -35,12 +34,7 @@ def _backbone(lm: Any) -> Any:
     if head is None:
         raise InputError(f"{type(lm).__name__} has no output layer; use AutoModelForCausalLM.")
     check_architecture(lm.config)
-    probe = torch.linspace(-1, 1, lm.config.hidden_size).to(lm.eval().device, lm.dtype)
-    if not torch.allclose(head(probe), nn.functional.linear(probe, head.weight), equal_nan=True):
-        raise InputError(
-            "The output layer has an adapter or a bias; merge it first (merge_and_unload in peft)."
-        )
-    return lm
+    return lm.eval()
 
 # %% ../../nbs/3_models/60_wrapping.ipynb #markers
 Marker = str | int | Sequence[int]
@@ -50,7 +44,7 @@ Parse = Literal["last", "first", "after_hash"]
 def _ids(model: LatentModel, name: str, marker: Marker) -> tuple[int, ...]:
     marker, rows = (
         model.tokens(marker) if isinstance(marker, str) else marker,
-        model.lm.config.get_text_config().vocab_size,
+        model.lm.config.vocab_size,
     )
     try:
         ids = tuple(torch.as_tensor(marker).flatten().tolist())

@@ -58,8 +58,6 @@ def _read(model: LatentModel, text: str, problem: Problem) -> str | None:
 # %% ../nbs/4_engine/40_accuracy.ipynb #counts
 def _fewer(model: LatentModel) -> list[int]:
     """The latent counts below the model's own at which to close its rollout."""
-    if model.stop:
-        return []
     counts = range(model.steps) if model.steps <= 16 else [0, *(2**k for k in range(12))]
     return [count for count in counts if count < model.steps]
 
@@ -72,11 +70,12 @@ def answers(
 ) -> pd.DataFrame:
     """The greedy reply to each problem; with `by_latents`, after fewer latents too."""
     engine, items = as_engine(model), _as_problems(problems, expected)
-    prompts, steps, tables = [item.prompt for item in items], engine.model.steps, []
+    prompts, fewer = [item.prompt for item in items], _fewer(engine.model) if by_latents else []
+    patches = [*(Patch(count + 1, None, resume=False) for count in fewer), Patch(segment=None)]
+    replies, tables = engine.replies(prompts, patches, past_stop="skip"), []
     known = {"prompt": prompts, "expected": [canonical(item.answer) or None for item in items]}
-    for latents in [*(_fewer(engine.model) if by_latents else ()), steps]:
-        patch = Patch(segment=None) if latents == steps else Patch(latents + 1, None, resume=False)
-        texts = engine.answer(prompts, patch)
+    for place, latents in enumerate([*fewer, engine.model.steps]):
+        texts = list(replies.loc[replies["patch"] == place, "text"])
         said = [_read(engine.model, *reply) for reply in zip(texts, items, strict=True)]
         tables.append(pd.DataFrame({"latents": latents, **known, "text": texts, "answer": said}))
     rows = pd.concat(tables, ignore_index=True)

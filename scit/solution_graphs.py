@@ -18,7 +18,7 @@ import pandas as pd
 from .basics import InputError, progress
 from .pair_files import read_questions
 from .pairs import Pair, Source, sample
-from .pairs.arithmetic import Dropped, SolutionGraph, aligned, distance, read_graph
+from .pairs.arithmetic import Dropped, SolutionGraph, aligned, distance, keeps_order, read_graph
 from .pairs.logic import logic_pair, read_puzzle
 from .pairs.support import Reader
 from .templates import Problem
@@ -27,15 +27,18 @@ from .templates import Problem
 def _changes(
     graph: SolutionGraph, name: str, rng: random.Random, model: Reader | None
 ) -> list[Source]:
-    """Up to four restatements with another value for `name`, each with an answer of its own."""
-    found = {}
+    """Up to four restatements with another value for `name` and different answers, safest first."""
+    found, safe = dict[str, Problem](), None
     for new in graph.nearby(name, rng):
-        if (problem := graph.restate({name: new})) and problem.answer != graph.problem.answer:
+        problem = graph.restate({name: new})
+        if problem and problem.answer != graph.problem.answer:
             if aligned(problem, graph.problem, model):
-                found[problem.answer] = _source(problem, name)
-        if len(found) == 4:
+                found.setdefault(problem.answer, problem)
+                safe = safe or (problem if keeps_order(graph, problem) else None)
+        if safe and len(found) >= 4:
             break
-    return rng.sample(list(found.values()), len(found))
+    first = {safe.answer: safe} if safe else {}
+    return [_source(problem, name) for problem in (first | found | first).values()][:4]
 
 
 def _source(problem: Problem, name: str) -> Source:

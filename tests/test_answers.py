@@ -2,6 +2,7 @@
 
 import random
 import re
+from dataclasses import replace
 from fractions import Fraction
 
 import pandas as pd
@@ -112,6 +113,17 @@ def test_plain_strings_intervals_and_saving(model, tmp_path):
         answers(model, prompts, expected=[1])
     with pytest.raises(InputError, match="needs the right answers"):
         accuracy(answers(model, prompts))
+
+
+def test_a_count_is_an_upper_limit_for_a_model_that_stops(model):
+    problems = held_out_problems("balls", 8, model=model)
+    stopping = replace(
+        model, stop=lambda latents: latents.new_full([len(latents)], latents.shape[1]) >= 2
+    )
+    cut, free = (
+        answers(m, problems, True).groupby("latents")["text"].agg(list) for m in (stopping, model)
+    )
+    assert list(cut) == [free[min(count, 2)] for count in range(7)]
 
 
 def test_saving_never_replaces_a_users_file(model, tmp_path):

@@ -76,6 +76,7 @@ TRAPS = [
     ("ambiguous", "Ann has 17 and Bo 17. How many has Ann, twice?", "17*2=34", 34),
     ("no free number", "16 cups in a gallon. Three gallons?", "16*3=48", 48),
     ("no free number", "Six a day for 14 days. In these two weeks?", "6*14=84", 84),
+    ("no free number", "13 men bid; she outbids the 13 men. Bids?", "13+13=26", 26),
     ("not solved", "Al is a wumpus. Bo is a impus. Is Al a wumpus or impus?", "", "Al is a impus."),
     ("no edit", "Al is red. True or false: Al is red.", "", "True"),
     ("no free number", "12 boxes of a dozen.", "12*12=144", 144),
@@ -124,6 +125,14 @@ def test_the_story_keeps_its_sense():
         days, pages, both = (pair.source for pair in graph_pairs([week, shift, rise], seed)[0])
         before, after = map(int, re.findall(r"\d+", both))
         assert int(days.split()[2]) <= 7 and pages.startswith("An 8") and before < after
+
+
+def test_an_oracle_keeps_the_comparisons_that_a_solution_leans_on():
+    text = "He has 54 buns. Each of 40 guests wants two. How many get no second bun?"
+    for seed in range(30):
+        [pair], _ = graph_pairs([item(text, "40*2=80 80-54=26", 26)], seed)
+        buns, guests = map(int, re.findall(r"\d+", pair.source))
+        assert int(pair.candidates["counterfactual"]) == guests - max(buns - guests, 0)
 
 
 def test_svamp_may_have_numbers_that_it_does_not_need(tmp_path):

@@ -282,6 +282,17 @@ def test_a_model_without_latents_can_only_be_a_prompt_carrier():
     assert not rows["hidden"].any() and rows["decoded_win"].isna().all()
 
 
+@pytest.mark.parametrize("store, disk", [(2**20, 2**30), (2**23, 0)])
+def test_a_staged_verdict_rolls_out_each_prompt_about_once_whatever_the_store_holds(store, disk):
+    roomy, cramped = (
+        scit.Engine(engine().model),
+        scit.Engine(engine().model, None, store, disk_bytes=disk),
+    )
+    first, second = (scit.diagnose(one, n=48) for one in (roomy, cramped))
+    assert [check.cells() for check in first.checks] == [check.cells() for check in second.checks]
+    assert cramped.store.computed <= 1.2 * roomy.store.computed
+
+
 def test_full_and_quick_do_not_go_together():
     with pytest.raises(InputError, match="choose one"):
         scit.diagnose(engine(), full=True, quick=True)

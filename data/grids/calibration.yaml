@@ -1,4 +1,4 @@
-# Planted against called: eleven kinds of carrier, three training seeds each.
+# Planted against called: sixteen kinds of model, three training seeds each.
 notebook: calibration
 parameters: {n: 256}
 axes:
@@ -14,4 +14,9 @@ axes:
     - known-hidden
     - known-split
     - known-incompetent
+    - known-short-layer
+    - known-short-prompt
+    - known-two-layer
+    - known-two-prompt
+    - known-chance
   seed: [0, 1, 2]

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..basics import InputError
+from ..basics import InputError, NotApplicable
 from . import Experiment, chosen, run_battery
 from scit.battery.selection import (
     FIRST_LOOK,
@@ -27,7 +27,7 @@ from scit.battery.selection import (
     offer,
 )
 from ..engine import Engine, as_engine
-from ..engine.sweeps import check_sweep
+from ..engine.requests import check_sweep
 from ..models import LatentModel
 from ..narrowing import narrow
 from ..pairs import Pair
@@ -40,24 +40,15 @@ from ..rules.records import Provenance, pair_table
 from ..rules.verdicts import Verdict, judge
 
 # %% ../../nbs/6_battery/55_protocol.ipynb #measured
-def _both(engine: Engine, pairs: Sequence[Pair], patches: Sequence[Patch], decode: bool) -> Any:
-    rows = engine.interchange(pairs, patches)
-    rows["key"] = np.take([patch.key for patch in patches], rows["patch"])
-    if decode:
-        written = engine.decode(pairs, patches)
-        rows[["text", "decoded", "decoded_win"]] = written[["text", "decoded", "target_win"]]
-    return rows
-
-
 def _measured(
     engine: Engine, pairs: Sequence[Pair], patches: Sequence[Patch | None], decoded: bool
 ) -> pd.DataFrame:
     tables = []
     if real := [patch for patch in patches if patch]:
-        tables.append(_both(engine, pairs, real, decoded))
+        tables.append(engine.interchange(pairs, real, decode=decoded))
     if None in patches:
         turned = [Pair(p.source, p.recipient, p.candidates, options=p.options) for p in pairs]
-        rows, alone = _both(engine, turned, [CLEAN], decoded), Measure(None)
+        rows, alone = engine.interchange(turned, [CLEAN], decode=decoded), Measure(None)
         wins = {"target_win": rows["counterfactual_win"]}
         wins |= {"decoded_win": rows["decoded"] == "counterfactual"} if decoded else {}
         tables.append(rows.assign(label=str(alone), key=alone.key, target="counterfactual", **wins))
@@ -70,14 +61,14 @@ def _measured(
 # %% ../../nbs/6_battery/55_protocol.ipynb #obstacles
 def _obstacles(model: LatentModel, pairs: Sequence[Pair], patch: Patch) -> dict[int, str]:
     """Why a pair cannot take this patch, by its place, for those that cannot."""
-    with suppress(InputError):
+    with suppress(NotApplicable):
         check_sweep(model, pairs, [patch])
         return {}
     found = {}
     for place, pair in enumerate(pairs):
         try:
             check_sweep(model, [pair], [patch])
-        except InputError as reason:
+        except NotApplicable as reason:
             found[place] = re.sub(r"^Pair 0: ", "", str(reason))
     return found
 
@@ -168,7 +159,7 @@ def _staged(record: _Record, extra: Sequence[Measure]) -> Verdict:
         del sample.pairs[:], sample.numbers[:]
         sample.keep(sample.trials[: min(FIRST_LOOK, n)])
         sample.offered, extra = sample.offered._replace(n=len(sample.pairs)), ()
-    for chunk in [slice(0, end)]:
+    for chunk in sample.engine.chunks(sample.pairs[:end]):
         stop = min(max(chunk.stop, MIN_PAIRS), end)
         record.extend([*gate_measures(record.limits), *extra, *record.reached], stop)
         verdict = _settle(record, stop)

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 from ..basics import InputError, progress
 from ..engine import Engine, as_engine
+from ..engine.requests import check_sweep
 from ..engine.summaries import Model, swapped
-from ..engine.sweeps import check_sweep
 from ..models import LatentModel
 from ..pairs import MAX_PAIRS, Pair, complete, draw_pairs, make_pairs, outside_support
 from ..pairs.answers import blind_guess

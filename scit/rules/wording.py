@@ -210,9 +210,9 @@ def _below_gate(call: Call, about: Provenance) -> tuple[str, str]:
 def _more_pairs(call: Call, about: Provenance) -> tuple[str, str]:
     n, chosen = about.get("n", 32), about.get("selection")
     if about.get("supply", n + 1) <= n or (chosen and chosen["kept"] < n):
-        return "More pairs would settle it. Give more problems, and run again:", _rerun(about)
+        return "More pairs could settle it. Give more problems, and run again:", _rerun(about)
     more = min(max(4 * n, 128), about.get("supply", 100_000))
-    return "More pairs would settle it:", _rerun(about, n=more)
+    return "More pairs could settle it:", _rerun(about, n=more)
 
 # %% ../../nbs/5_rules/16_wording.ipynb #advice
 def advice(call: Call, about: Provenance) -> tuple[str, str] | tuple[None, None]:
@@ -220,7 +220,9 @@ def advice(call: Call, about: Provenance) -> tuple[str, str] | tuple[None, None]
     kind, bars = call.no_call_kind, _bars(about)
     usage = next_command(about, "usage")
     if kind == "incompetent":
-        return _below_gate(call, about)
+        seen = about.get("selection")
+        ahead = seen and seen["kept"] and seen["accuracy"] > seen["guess"]
+        return _more_pairs(call, about) if ahead else _below_gate(call, about)
     if kind == "incomplete":
         text = f"The prompt patch needs {MIN_PAIRS} pairs whose two prompts have equally many"
         return f"{text} tokens. Whether the latents are used can be asked without:", usage

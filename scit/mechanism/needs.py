@@ -133,7 +133,7 @@ def _steps_that_matter(steps: pd.DataFrame, target: str) -> Sentence:
     where = (
         f"at step{'s' * (not places.isdigit())} {places}" if places else "at no step for certain"
     )
-    return Sentence(f"Replaced one at a time, the {TARGETS[target]} matter {where}.", "steps")
+    return Sentence(f"Replaced singly, {TARGETS[target]} matter {where}.", "steps")
 
 
 def _details(tables: Mapping[str, pd.DataFrame]) -> list[Sentence]:

@@ -32,7 +32,7 @@ def learn_basis(
     for step in range(steps):
         optimizer.param_groups[0]["lr"] = learning_rate * (1 - step / steps)
         with torch.enable_grad():
-            value = loss(torch.linalg.qr(free).Q.to(start), step)
-            (free.grad,) = torch.autograd.grad(value, [free])
+            loss(torch.linalg.qr(free).Q.to(start), step).backward(inputs=[free])
         optimizer.step()
+        optimizer.zero_grad()
     return torch.linalg.qr(free.detach()).Q.to(start)

@@ -35,6 +35,10 @@ def listed(words: Iterable[str], last: str = "and") -> str:
     return f"{', '.join(most)} {last} {final}" if most else final
 
 
+def _value(name: object) -> str:
+    return "the finished answer" if name == "answer" else str(name)
+
+
 def _place(row: Any) -> str:
     return site_words(row["site"], row["latent"], row["field"])
 
@@ -98,8 +102,8 @@ def _answer(traced: "Trace") -> list[Sentence]:
     if traced.reason:
         return [Sentence(texts[0], "sites")]
     for name, rows in main_findings(traced.table).groupby("variable", sort=False):
-        each = (f"{_place(row)} in {counted(row, 'pairs')}" for row in rows.to_dict("records"))
-        texts.append(f"The answer followed {name} from {listed(each)}.")
+        each = (f"from {_place(r)} in {counted(r, 'pairs')}" for r in rows.to_dict("records"))
+        texts.append(f"It took {_value(name)} {listed(each)}.")
     if partial := best_partial(traced).nlargest(4, "low").to_dict("records"):
         best = (f"{row['variable']}, {counted(row)} at {_place(row)}" for row in partial)
         texts.append(f"Not found in any latent, with the best rate: {'; '.join(best)}.")
@@ -157,10 +161,10 @@ def _details(traced: "Trace") -> list[Sentence]:
     details = [*_entries(traced), *_subspaces(traced)]
     if len(idle := unused(traced).query("site == 'h'")):
         each = (
-            f"{name} in {listed(f'h{latent}' for latent in rows['latent'])}"
+            f"{_value(name)} in {listed(f'h{latent}' for latent in rows['latent'])}"
             for name, rows in idle.groupby("variable", sort=False)
         )
-        text = f"Readable, though the answer does not follow it there: {'; '.join(each)}."
+        text = f"A probe or lens can read what the model does not use there: {'; '.join(each)}."
         details.append(Sentence(text, "lens"))
     if len(fetched := traced.table.query("found and site == 'prompt'")):
         names = listed(fetched["variable"].unique())

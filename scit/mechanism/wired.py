@@ -212,7 +212,7 @@ def _blank(
 def wire(wiring: Wiring, seed: int = 0, slips: bool = False, name: str = "wired") -> LatentModel:
     """A GPT-2 that does what `wiring` says. With `slips`, each rule has one wrong entry in 49."""
     (fetches, jobs), channels = lay_out(wiring), _channels(wiring, seed)
-    depth = 1 + max(layer for layer, *_ in (*fetches, *jobs))
+    depth = 1 + max([*(fetch.layer for fetch in fetches), *(layer for layer, _ in jobs)])
     by_layer = [[job for layer, job in jobs if layer == wanted] for wanted in range(depth)]
     tokenizer = word_tokenizer(["Mix"], DIGITS - 1)
     words = tokenizer.get_vocab()

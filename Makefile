@@ -29,14 +29,15 @@ site: $(READY)  ## The book and the API reference, in _site/; needs Quarto
 	$(BIN)/python book/build.py
 
 bench: $(READY)  ## The figures of docs/performance.md; needs an idle machine
-	for name in engine verdict heads addition; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in engine verdict heads trace addition; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 # The tables of each study that are kept in outputs/findings/, for its notebook in nbs/findings/.
 calibration := calibration errors_by_n
+mechanism := claims
 gpt2 := verdicts beside_paper $(addprefix battery_tables_,truncation fields layer_blocks pareto)
 training-path := verdicts localization trace log
 carrier-map := verdicts carrier_split localization controls reach first_log
-STUDIES ?= calibration gpt2 training-path carrier-map convergence
+STUDIES ?= calibration mechanism gpt2 training-path carrier-map convergence
 
 findings: $(STUDIES:%=findings-%)  ## Rerun studies, resumably: make findings STUDIES=calibration
 

@@ -29,6 +29,7 @@ _HOMES = {
     "trace": "mechanism.tracing",
     "close_up": "mechanism.closeups",
     "record": "engine",
+    "Case": "engine",
     "compare": "comparison",
     "train": "training.loop",
     "wrap": "checkpoints.wrapping",

@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .basics import NotApplicable
-from .engine import Engine
+from .battery.experiments import require
+from .engine import Engine, as_engine
 from .engine.scoring import Sampling
-from .engine.summaries import STATES, Design, Model, measure, per_pair, rate_of, vary
+from .engine.summaries import STATES, Design, Model, measure, rate_of, summarise, units_of, vary
 from .pairs import Pair
 from .patching import Patch
-from .rules.evidence import Estimate
+from .stats import difference_interval
 
 # %% ../nbs/6_battery/10_controls.ipynb #design
 def _by_source(pairs: Sequence[Pair], carrier: Patch, states: dict[str, bool]) -> Design:
@@ -31,21 +31,29 @@ def _by_source(pairs: Sequence[Pair], carrier: Patch, states: dict[str, bool]) -
         if name not in ("recipient", "corruption")
     ]
 
+# %% ../nbs/6_battery/10_controls.ipynb #gap
+def _gap(oracle: pd.DataFrame | None, other: pd.DataFrame | None) -> tuple[float, float, float]:
+    if oracle is None or other is None or (both := oracle.merge(other, on=["pair", "unit"])).empty:
+        return np.nan, np.nan, np.nan
+    first, second = (both[f"target_win_{side}"].astype(float) for side in "xy")
+    return first.mean() - second.mean(), *difference_interval(first, second, both["unit"])
+
 # %% ../nbs/6_battery/10_controls.ipynb #sources
 def source_controls(model: Model, pairs: Sequence[Pair], carrier: Patch) -> pd.DataFrame:
     """The carrier taken from each source, with how far each falls short of the oracle."""
-    if not any(pair.sources.keys() - {"corruption"} for pair in pairs):
-        raise NotApplicable(
-            "These pairs have no control sources; add some, or use complete(pairs)."
-        )
-    table = measure(model, pairs, _by_source(pairs, carrier, STATES))
-    rates = {
-        (source, state): Estimate(*numbers)
-        for source, state, *numbers in table[["source", "state", "rate", "low", "high", "n"]].values
-    }
-    gaps = [rates["oracle", state] - rate for (_, state), rate in rates.items()]
-    table[["gap", "gap_low", "gap_high"]] = [(gap.value, gap.low, gap.high) for gap in gaps]
-    return table.assign(candidates=min(len(pair.candidates) for pair in pairs))
+    engine, wins = as_engine(model), {}
+    require("controls", engine.model, pairs)
+
+    def keeping_wins(rows: pd.DataFrame) -> dict[str, Any]:
+        wins[rows["source"].iloc[0], rows["hidden"].iloc[0]] = rows[["pair", "unit", "target_win"]]
+        return summarise(rows)
+
+    table = measure(engine, pairs, _by_source(pairs, carrier, STATES), summary=keeping_wins)
+    table[["gap", "gap_low", "gap_high"]] = [
+        _gap(wins.get(("oracle", STATES[state])), wins.get((source, STATES[state])))
+        for source, state in zip(table["source"], table["state"], strict=True)
+    ]
+    return table
 
 # %% ../nbs/6_battery/10_controls.ipynb #entropy
 def _entropy(answers: "pd.Series[Any]") -> float:
@@ -56,7 +64,8 @@ def _entropy(answers: "pd.Series[Any]") -> float:
 def summarise_replies(rows: pd.DataFrame) -> dict[str, Any]:
     """One summary row from rows of `decode`."""
     answers = rows["answer"].fillna("")
-    return rate_of(per_pair(rows, rows["target_win"])) | {
+    return rate_of(rows["target_win"], *units_of(rows)) | {
+        "n": rows["pair"].nunique(),
         "samples": len(rows),
         "recipient": float(rows["recipient_win"].mean()),
         "out_of_set": float(rows["decoded"].isin(["own", "other"]).mean()),
@@ -64,6 +73,7 @@ def summarise_replies(rows: pd.DataFrame) -> dict[str, Any]:
         "own_win": float(rows["own_win"].mean()),
         "entropy": _entropy(answers),
         "entropy_within": float(answers.groupby(rows["pair"]).agg(_entropy).mean()),
+        "rate_kind": "greedy",
     }
 
 # %% ../nbs/6_battery/10_controls.ipynb #decoding
@@ -76,7 +86,8 @@ def decoded_controls(
     """
     states = {name: h for name, h in STATES.items() if not sampling or h == carrier.hidden}
     run = partial(Engine.decode, sampling=sampling)
-    return measure(model, pairs, _by_source(pairs, carrier, states), run, summarise_replies)
+    table = measure(model, pairs, _by_source(pairs, carrier, states), run, summarise_replies)
+    return table.assign(rate_kind="sampled" if sampling else "greedy")
 
 # %% ../nbs/6_battery/10_controls.ipynb #sampled
 def sampled_controls(

@@ -10,8 +10,8 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 
 from .engine import Engine, as_engine
-from .engine.summaries import Model, obstacles, vary
-from .heads import rank_heads, sites_of
+from .engine.summaries import Model, takers, usable, vary
+from .heads import rank_heads, sites_in, sites_of
 from .pairs import Pair
 from .patching import Patch
 from .routing import field_patches, field_tokens
@@ -51,11 +51,13 @@ def staircase(layers: int, transfers: Callable[[range], bool]) -> list[range]:
 
 # %% ../nbs/6_battery/30_narrowing.ipynb #smallest-block
 def _smallest_block(trials: _Trials, carrier: Patch) -> Patch | None:
-    model = trials.engine.model
-    layers = sorted({layer for layer, _ in carrier.sites_in(model.layers, model.heads)})
+    layers = sorted({layer for layer, _ in sites_in(trials.engine, carrier)})
 
     def within(block: range) -> Patch:
-        return vary(carrier, layers=layers[block.start : block.stop])
+        chosen = layers[block.start : block.stop]
+        if carrier.sites:
+            return vary(carrier, sites=[site for site in carrier.sites if site[0] in chosen])
+        return vary(carrier, layers=chosen)
 
     if single := trials.smallest({within(range(i, i + 1)): 1 for i in range(len(layers))}):
         return single
@@ -78,14 +80,16 @@ def narrow(
     model: Model, selection_pairs: Sequence[Pair], carrier: Patch, floor: float = 0.8
 ) -> dict[str, Patch]:
     """The smallest `layers`, `heads` and prompt `field` that transfer, where any do."""
-    engine, pairs, found = as_engine(model), selection_pairs, dict[str, Patch]()
+    engine, found = as_engine(model), dict[str, Patch]()
+    pairs = usable(engine, selection_pairs, carrier)
     trials = _Trials(engine, pairs, carrier, floor)
     if block := _smallest_block(trials, carrier):
         found |= {"layers": block, "heads": _fewest_heads(trials, block)}
-    if carrier.segment == "prompt":
+    if carrier.segment == "prompt" and not (carrier.field or carrier.tokens):
         fields = field_patches(pairs, carrier)
-        notes = obstacles(engine.model, pairs, fields.values())
-        sizes = {p: field_tokens(engine, pairs, name) for name, p in fields.items() if not notes[p]}
+        able = takers(engine, pairs, fields.values())
+        whole = {name: patch for name, patch in fields.items() if not able[patch].reason}
+        sizes = {patch: field_tokens(engine, pairs, name) for name, patch in whole.items()}
         if field := trials.smallest(sizes):
             found["field"] = field
     return found

@@ -17,11 +17,20 @@ import torch
 from numpy.typing import NDArray
 
 from .basics import InputError, NotApplicable
+from .battery.experiments import require
 from .engine import Engine, as_engine
-from .engine.summaries import NOT_CAUSAL, Model, mean_of, rate_of, set_apart, swapped, vary
-from .heads import rank_heads, sites_of
+from scit.engine.summaries import (
+    NOT_CAUSAL,
+    Model,
+    mean_of,
+    rate_of,
+    recipients,
+    set_apart,
+    swapped,
+    usable,
+)
+from .heads import rank_heads, sites_in, sites_of
 from .models import LatentModel
-from .models.rollout import rollout
 from .pairs import Pair
 from .patching import CLEAN, Patch
 from .probes import variables
@@ -35,8 +44,10 @@ def _attention(engine: Engine, pairs: Sequence[Pair]) -> NDArray[Any]:
     model = engine.model
     found = np.zeros((len(_PARTS), len(pairs), model.layers, model.heads))
     for rows, state, weights in engine.attention(pairs, CLEAN):
-        end = state.keys[0].shape[2] + (model.steps > 0)  # the last latent follows the stored slots
-        masses = [part.sum(-1) for part in weights.tensor_split([state.tail, end], -1)]
+        slots = state.keys[0].shape[2]
+        end = slots + (model.steps > 0)  # the last latent follows the stored slots
+        prompt = (weights[..., :slots] * state.prompt_slots()[:, None, None, None]).sum(-1)
+        masses = [prompt, weights[..., :end].sum(-1) - prompt, weights[..., end:].sum(-1)]
         entropy = torch.special.entr(weights).sum(-1) / np.log(2)
         found[:, rows] = torch.stack([*masses, entropy]).mean(-1).cpu().numpy()
     return found
@@ -53,13 +64,14 @@ def readout_attention(
     engine = as_engine(model)
     best = sites_of(rank_heads(engine, set_apart(selection_pairs, pairs), carrier, 2 * top))[:top]
     found = (_attention(engine, pairs) + _attention(engine, swapped(pairs))) / 2
+    units = recipients(pairs)
     groups = {
         f"best {len(best)}": found[:, :, *np.array(best).T].mean(2),
         "all": found.mean((2, 3)),
     }
     records = [
         {"heads": heads, "quantity": "entropy (bits)" if part == "entropy" else "mass"}
-        | {"over": "all entries" if part == "entropy" else part, **mean_of(values)}
+        | {"over": "all entries" if part == "entropy" else part, **mean_of(values, units)}
         for heads, parts in groups.items()
         for part, values in zip(_PARTS, parts, strict=True)
     ]
@@ -69,31 +81,27 @@ def readout_attention(
 def gradient_times_value(
     model: Model, pairs: Sequence[Pair], carrier: Patch, along: float = 1.0
 ) -> pd.DataFrame:
-    """The magnitude of gradient x value in each of the carrier's heads, with its values patched."""
+    """The magnitude of gradient x value in each of the carrier's heads, over its entries."""
     engine = as_engine(model)
-    sizes = engine.gradients(pairs, vary(carrier, component="v"), along)[1]
+    sites, pairs = sites_in(engine, carrier), usable(engine, pairs, carrier)
+    sizes, units = engine.gradients(pairs, carrier, along)[1], recipients(pairs)
     records = [
-        {"layer": layer, "head": head, **mean_of(sizes[:, layer, head])}
-        for layer, head in carrier.sites_in(engine.model.layers, engine.model.heads)
+        {"layer": layer, "head": head, **mean_of(sizes[:, layer, head], units)}
+        for layer, head in sites
     ]
     return pd.DataFrame(records).assign(evidence=NOT_CAUSAL)
 
 # %% ../nbs/6_battery/45_readout.ipynb #lens-tokens
-@torch.no_grad()
 def lens_tokens(model: Model, prompts: Sequence[str], top: int = 5) -> NDArray[Any]:
     """The likeliest token ids for each latent: [prompt, step, rank], and -1 past a stop."""
-    engine, parts, states = as_engine(model), [], list[torch.Tensor]()
-    if not (steps := engine.model.steps):
-        raise NotApplicable("This model takes no latent steps, so the lens has nothing to read.")
-    with engine.model.projection.register_forward_pre_hook(lambda _, x: states.append(x[0])):
-        for start in range(0, len(prompts), 32):
-            states.clear()
-            stops = rollout(engine.model, prompts[start : start + 32], engine.backbone).stops
-            hidden = torch.stack([state.reshape(len(stops), -1) for state in states[:steps]], 1)
-            past = torch.arange(steps, device=stops.device) >= stops[:, None]
-            ids = engine.backbone.logits(hidden).topk(top).indices
-            parts.append(ids.masked_fill(past[..., None], -1).cpu().numpy())
-    return np.concatenate(parts)
+    engine = as_engine(model)
+    require("latents", engine.model)
+    record = engine.record(prompts, what=("hidden",))
+    found = np.full((len(prompts), engine.model.steps, top), -1)
+    for row, stop in enumerate(record["stop"].to_numpy().tolist()):
+        logits = engine.lens(record["hidden"].to_numpy()[row, :stop], normed=True)
+        found[row, :stop] = torch.as_tensor(logits).topk(top).indices
+    return found
 
 # %% ../nbs/6_battery/45_readout.ipynb #first-tokens
 def _first_tokens(model: LatentModel, pairs: Sequence[Pair]) -> dict[str, NDArray[Any]]:
@@ -111,7 +119,7 @@ def _first_tokens(model: LatentModel, pairs: Sequence[Pair]) -> dict[str, NDArra
 # %% ../nbs/6_battery/45_readout.ipynb #lens
 def logit_lens(model: Model, pairs: Sequence[Pair], top: int = 5) -> pd.DataFrame:
     """How often each latent's likeliest `top` tokens hold each of the recipient's variables."""
-    engine, records = as_engine(model), []
+    engine, records, units = as_engine(model), [], recipients(pairs)
     said = lens_tokens(engine, [pair.recipient for pair in pairs], top)
     wanted = _first_tokens(engine.model, pairs)
     for step, ids in enumerate(said.swapaxes(0, 1), 1):
@@ -121,5 +129,9 @@ def logit_lens(model: Model, pairs: Sequence[Pair], top: int = 5) -> pd.DataFram
             for name, own in wanted.items():
                 hits, luck = ((ids == row[:, None]).any(1)[live] for row in (own, np.roll(own, -1)))
                 facts = {"chance": luck.mean(), "top": top, "top_token": word}
-                records.append({"step": step, "variable": name, **rate_of(hits), **facts})
-    return pd.DataFrame(records).assign(evidence=NOT_CAUSAL)
+                records.append(
+                    {"step": step, "variable": name} | rate_of(hits, units[live]) | facts
+                )
+    if not records:
+        raise NotApplicable("The lens has no latent to read, or no variable that can be spelt.")
+    return pd.DataFrame(records).assign(rate_kind="lens", evidence=NOT_CAUSAL)

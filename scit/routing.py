@@ -13,10 +13,23 @@ from itertools import product
 import numpy as np
 import pandas as pd
 
-from .basics import NotApplicable
+from .battery.experiments import require
 from .corruption import damage_regions, damaged
-from .engine import as_engine
-from .engine.summaries import SEGMENTS, STATES, Model, measure, stops, swapped, vary
+from .engine import Engine, as_engine
+from scit.engine.summaries import (
+    SEGMENTS,
+    STATES,
+    Model,
+    describe_rows,
+    measure,
+    rate_of,
+    recipients,
+    spaced,
+    summarise,
+    swapped,
+    vary,
+)
+from .localization import steps_back
 from .pairs import Pair
 from .patching import CLEAN, Patch
 
@@ -27,12 +40,8 @@ def field_patches(pairs: Sequence[Pair], like: Patch = CLEAN) -> dict[str, Patch
     return {name: vary(like, segment="prompt", field=name) for name in names}
 
 
-def _regions(pairs: Sequence[Pair], need_fields: bool = True) -> dict[str, Patch]:
-    if not (fields := field_patches(pairs)) and need_fields:
-        raise NotApplicable(
-            "These pairs name no prompt fields; give recipient_fields, or use a task."
-        )
-    return {"latent tail": Patch(), "prompt prefix": Patch(segment="prompt")} | fields
+def _regions(pairs: Sequence[Pair]) -> dict[str, Patch]:
+    return {"latent tail": Patch(), "prompt prefix": Patch(segment="prompt")} | field_patches(pairs)
 
 # %% ../nbs/6_battery/20_routing.ipynb #field-tokens
 def field_tokens(model: Model, pairs: Sequence[Pair], field: str) -> float:
@@ -45,6 +54,7 @@ def field_tokens(model: Model, pairs: Sequence[Pair], field: str) -> float:
 def field_routing(model: Model, pairs: Sequence[Pair]) -> pd.DataFrame:
     """K/V interchange of each field, from the oracle and from the random source."""
     engine = as_engine(model)
+    require("fields", engine.model, pairs)
     design = [
         ({"region": name, "source": source}, vary(patch, source=source))
         for (name, patch), source in product(_regions(pairs).items(), ("oracle", "random"))
@@ -58,35 +68,53 @@ def field_corruption(
     model: Model, pairs: Sequence[Pair], damage: Iterable[str] = ("matched",)
 ) -> pd.DataFrame:
     """Damage to each field's keys and values."""
-    return damage_regions(model, pairs, _regions(pairs), damage, ["K/V"])
+    engine = as_engine(model)
+    require("fields", engine.model, pairs)
+    return damage_regions(engine, pairs, _regions(pairs), damage, ["K/V"])
 
 # %% ../nbs/6_battery/20_routing.ipynb #time-scan
-def time_scan(model: Model, pairs: Sequence[Pair]) -> pd.DataFrame:
-    """K/V interchange of each segment, at every step that all pairs have."""
+def time_scan(model: Model, pairs: Sequence[Pair], points: int = 12) -> pd.DataFrame:
+    """K/V interchange of each segment, at up to `points` steps."""
     engine = as_engine(model)
-    if not engine.model.steps:
-        raise NotApplicable("This model takes no latent steps, so there are none to scan.")
-    backs = range(stops(engine, pairs).min() - 1, -1, -1)
     design = [
         (
             {"back": back, "segment": name, "state": state},
             vary(segment=SEGMENTS[name], hidden=hidden, back=back),
         )
-        for back, name, (state, hidden) in product(backs, SEGMENTS, STATES.items())
+        for back in steps_back(engine, pairs, points)
+        for name, (state, hidden) in product(SEGMENTS, STATES.items())
     ]
     return measure(engine, pairs, design)
 
+# %% ../nbs/6_battery/20_routing.ipynb #cut-short
+def _read(engine: Engine, pairs: Sequence[Pair], patch: Patch) -> pd.DataFrame:
+    return engine.interchange(pairs, [patch], decode=True)
+
+
+def _cut_short(
+    engine: Engine, pairs: Sequence[Pair], whole: pd.DataFrame, patch: Patch
+) -> pd.DataFrame:
+    longer = np.flatnonzero(whole["stop"] >= patch.step)
+    if not len(longer):
+        return whole
+    cut = _read(engine, [pairs[place] for place in longer], patch).assign(pair=longer)
+    return pd.concat([whole[whole["stop"] < patch.step], cut]).sort_values("pair")
+
 # %% ../nbs/6_battery/20_routing.ipynb #truncation
-def truncation(model: Model, pairs: Sequence[Pair]) -> pd.DataFrame:
-    """How often the recipient's and the oracle's prompts win their own answers, by latents kept."""
-    engine, tables = as_engine(model), []
+def truncation(model: Model, pairs: Sequence[Pair], points: int = 12) -> pd.DataFrame:
+    """Greedy accuracy on the recipients' and the oracles' prompts, by the most latents allowed."""
+    engine, records = as_engine(model), []
     for name, prompts in {"recipient": pairs, "oracle": swapped(pairs)}.items():
-        design = [
-            ({"prompt": name, "latents": kept}, Patch(kept + 1, None, resume=False))
-            for kept in range(stops(engine, prompts).min() + 1)
-        ]
-        tables.append(measure(engine, prompts, design))
-    return pd.concat(tables, ignore_index=True)
+        whole, units = _read(engine, prompts, CLEAN), recipients(prompts)
+        for kept in spaced(int(whole["stop"].max()) + 1, points):
+            patch = Patch(kept + 1, None, resume=False)
+            rows = _cut_short(engine, prompts, whole, patch).assign(unit=units)
+            scored = summarise(rows)
+            written = rate_of(rows["decoded_win"], units) | {"rate_kind": "greedy"}
+            numbers = scored | written | {"scored": scored["rate"]}
+            about = describe_rows(patch, rows, prompts) | {"step": kept + 1.0}
+            records.append({"prompt": name, "latents": kept} | numbers | about)
+    return pd.DataFrame(records).assign(evidence="causal")
 
 # %% ../nbs/6_battery/20_routing.ipynb #stages
 STAGES = {
@@ -101,7 +129,7 @@ def readout_stages(model: Model, pairs: Sequence[Pair]) -> pd.DataFrame:
     engine, design = as_engine(model), []
     for stage, paused in list(STAGES.items())[: 3 if engine.model.steps else 1]:
         design.append(({"stage": stage, "region": "nothing"}, paused))
-        for name, region in _regions(pairs, need_fields=False).items():
+        for name, region in _regions(pairs).items():
             patch = vary(paused, segment=region.segment, field=region.field)
             design.append(({"stage": stage, "region": name}, damaged(patch, "zero")))
     return measure(engine, pairs, design)

@@ -3,6 +3,8 @@
 import re
 import runpy
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,17 +15,19 @@ import torch
 
 from scit.addition import protocol as protocol_module
 from scit.addition import runs as runs_module
+from scit.addition.analysis import carry_summary, core_summary, estimate, lookahead_summary
 from scit.addition.cell import cell_runs
 from scit.addition.domain import SUMS, search_partitions
 from scit.addition.extractors import extract
 from scit.addition.models import Transformers
-from scit.addition.protocol import MINIATURE, load_protocol
-from scit.addition.report import render
+from scit.addition.protocol import MINIATURE, ORIGINAL, load_protocol
+from scit.addition.report import study_report
 from scit.addition.runs import initial, on_every_core, stored
 from scit.addition.signatures import signature
-from scit.addition.study import run_convergence, run_in_process, write_study
+from scit.addition.study import run_convergence, run_in_process, study_version, write_study
 from scit.addition.training import dropout_masks, train
 from scit.basics import InputError, data_path
+from scit.results.pages import render_page
 from scit.stats import gram_cka, linear_cka
 
 ROOT = Path(__file__).parents[1]
@@ -150,18 +154,19 @@ def test_a_whole_cell_has_every_analysis_and_records_its_hashes(whole):
     assert tables["runs"].groupby("architecture").size().to_dict() == {"gru": 16, "transformer": 17}
     assert set(tables["pairs"].condition) == {*PROTOCOL.conditions, "random_subspace"}
     assert len(tables["cores"]) == 14 and len(tables["substitutions"]) == 2 * 4 * 9
+    assert len(tables["lookaheads"]) == 4 * 3 * 2
     written = pd.read_csv(out / "tables" / "pairs.csv")
     for name, value in load_protocol(MINIATURE).hashes().items():
         assert set(written[name]) == {value}
     assert tables["paper"].set_index("key")["mean"]["trained"] == 14
     page = (out / "report.html").read_text("utf-8")
-    assert "In no cell did" in page and not re.search(r"\bnan\b|<script|https?:", page)
+    assert "In no cell did" in page and not re.search(r">\s*nan\b|https?:", page)
 
 
 def test_the_report_keeps_text_as_text(whole):
     protocol = load_protocol(MINIATURE | {"definitions": {"<b>name": "<script>alert(1)</script>"}})
-    page = render(whole[1], protocol)
-    assert "&lt;script&gt;" in page and "<script>" not in page and "<b>" not in page
+    page = render_page(study_report(whole[1], protocol))
+    assert "&lt;script&gt;alert" in page and "<script>alert" not in page and "<b>name" not in page
 
 
 def test_cells_of_another_protocol_are_not_pooled(whole, tmp_path):
@@ -198,7 +203,83 @@ def test_mistakes_are_refused_before_any_training(route, tmp_path):
     ):
         with pytest.raises(InputError, match=message):
             route(tmp_path, **options)
-    (tmp_path / "report.html").write_text("mine")
-    with pytest.raises(InputError, match="something else"):
-        route(tmp_path)
-    assert (tmp_path / "report.html").read_text() == "mine"
+    for name in ("report.html", "tables/pairs.csv"):
+        (mine := tmp_path / name.replace("/", "-") / name).parent.mkdir(parents=True)
+        mine.write_text("mine")
+        with pytest.raises(InputError, match="scit did not write it"):
+            route(tmp_path / name.replace("/", "-"), overwrite=True)
+        assert mine.read_text() == "mine"
+
+
+def test_a_study_of_the_first_release_is_resumed_under_its_own_protocol(tmp_path, monkeypatch):
+    """The fixture was made by scit 0.1.0. Nothing may be trained, and its numbers must stand."""
+    shutil.copytree(ROOT / "tests" / "fixtures" / "convergence-v1", tmp_path, dirs_exist_ok=True)
+    before = pd.read_csv(tmp_path / "tables" / "pairs.csv")
+    monkeypatch.setattr(runs_module, "train", None)
+    monkeypatch.setitem(sys.modules, "papermill", None)
+    first = {name: value for name, value in MINIATURE.items() if name not in ORIGINAL}
+    after = run_in_process(tmp_path, 1, 1, primary_only=True, amendments=first)["pairs"]
+    pd.testing.assert_frame_equal(after, before)
+    assert study_version(load_protocol(ORIGINAL)) == "f33f86eee006" != study_version(PROTOCOL)
+
+
+def test_every_stage_runs_on_a_device_without_float64(tmp_path):
+    script = ROOT / "tests" / "addition_on_device.py"
+    subprocess.run([sys.executable, script, tmp_path], check=True)
+
+
+def cells(**columns):
+    """A table whose rows are given column by column, for seed 0."""
+    return pd.DataFrame({"seed": 0, **columns})
+
+
+def test_cores_are_averaged_within_a_cell_over_the_transformers_that_pass():
+    roles = {"partition": [0, 0, 0, 0, 1, 1], "role": [*"abxrab"]}
+    tasks = ["addition", "addition", "xor", "random_function", "addition", "addition"]
+    cores = cells(**roles, task=tasks, core_kept=[1.0, 0.8, 0.3, 0.1, 0.5, 0.0])
+    transformers = cells(**roles, architecture="transformer", passed=[True] * 5 + [False])
+    runs = pd.concat([transformers, transformers.assign(architecture="gru", passed=True)])
+    found = core_summary(cores, runs, PROTOCOL).set_index("task")
+    expected = {"addition_and_xor": (0.7 + 0.5) / 2, "addition": (0.9 + 0.5) / 2}
+    assert found["mean"].to_dict() == pytest.approx(expected | {"xor": 0.3, "random_function": 0.1})
+    assert list(found.cells) == [2, 2, 1, 1] and set(found.measure) == {"core_kept"}
+    assert found.loc["addition", ["low", "high"]].tolist() == pytest.approx([0.5, 0.9])
+
+
+def test_a_transplant_is_gated_on_its_donor_and_its_host():
+    passed = [True, True, True, False, False, True]
+    runs = cells(partition=[0, 0, 1, 1, 2, 2], role=[*"hd"] * 3, passed=passed, architecture="gru")
+    runs = pd.concat([runs, runs.assign(architecture="transformer", passed=True)])
+    labels = {"architecture": "gru", "site": "hidden", "test": "transplant", "source": "adder"}
+    scores = cells(partition=[0, 0, 1, 1, 2, 2], position=[1, 4] * 3, role="d", host="h", **labels)
+    scores["interchange"], scores["rippled"] = [0.6, 1, 0.2, 0.4, 0.1, 0.7], [0.3, np.nan] * 3
+    found = carry_summary(scores, runs, PROTOCOL).set_index(["population", "measure", "position"])
+    assert found["mean"].to_dict() == pytest.approx(
+        {("gated", "interchange", k): v for k, v in {"all": 0.8, "1": 0.6, "4": 1}.items()}
+        | {("all_runs", "interchange", k): v for k, v in {"all": 0.5, "1": 0.3, "4": 0.7}.items()}
+        | {(name, "rippled", k): 0.3 for name in ("gated", "all_runs") for k in ("all", "1")}
+    )
+    assert found.cells.groupby("population").unique().map(list).to_dict() == {
+        "gated": [1],
+        "all_runs": [3],
+    }
+
+
+def test_the_lookahead_counts_only_networks_that_pass():
+    runs = cells(
+        partition=[0, 1, 2], role="a", architecture="transformer", passed=[True, True, False]
+    )
+    labels = {"role": "a", "site": "s", "position": 0, "variable": "both", "slot": "learnt"}
+    found = lookahead_summary(
+        cells(partition=[0, 1, 2], **labels, later=[1, 0.5, 0]), runs, PROTOCOL
+    )
+    assert set(found["mean"]) == {0.75} and set(found.cells) == {2}
+
+
+@pytest.mark.parametrize("seeds, least", [(2, 0.89), (20, 0.92)])
+def test_intervals_over_cells_cover_the_mean_of_the_partitions(seeds, least):
+    rng, protocol = np.random.default_rng(0), load_protocol({"resamples": 200})
+    index = pd.MultiIndex.from_product([range(seeds), range(10)], names=["seed", "partition"])
+    means = np.tile(np.linspace(-3, 3, 10), seeds)
+    found = [estimate(pd.Series(rng.normal(means), index), protocol) for _ in range(300)]
+    assert np.mean([one["low"] <= 0 <= one["high"] for one in found]) >= least

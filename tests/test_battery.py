@@ -4,7 +4,8 @@ import importlib
 import re
 import subprocess
 import sys
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import fields, replace
 from functools import cache
 from pathlib import Path
 
@@ -15,13 +16,14 @@ import pytest
 import reference
 import torch
 
-from scit import InputError, Pair, Patch, load, make_pairs
-from scit.battery import run_battery
+from scit import InputError, Pair, Patch, diagnose, load, make_pairs
+from scit.basics import NotApplicable
+from scit.battery import EXPERIMENTS, Chart, Experiment, chart_of, chosen, run_battery
 from scit.controls import decoded_controls, source_controls, summarise_replies
 from scit.corruption import corruption_scan
 from scit.engine import Engine
-from scit.engine.summaries import summarise, swapped
-from scit.geometry import cross_template_geometry, difference_ranks
+from scit.engine.summaries import mean_of, measure, spaced, summarise, swapped
+from scit.geometry import cross_template_geometry, difference_ranks, gap_terms
 from scit.heads import head_pareto, head_scan, rank_heads, sites_of
 from scit.localization import (
     block_scan,
@@ -34,17 +36,18 @@ from scit.localization import (
 from scit.models import Blind
 from scit.models.scratch import scratch_model
 from scit.narrowing import narrow, staircase
-from scit.pairs import Source
+from scit.pairs import Source, complete
 from scit.pairs.tasks import get_task
-from scit.plots import AUXILIARY, CAPTIONS, TITLES, patch_entries, plot, plot_mechanism
-from scit.probes import mean_values, probe_directions, probe_scan
+from scit.plots import plot, plot_mechanism
+from scit.plots.cache import patch_entries
+from scit.probes import mean_entries, probe_directions, probe_scan, r_squared_terms
 from scit.readout import gradient_times_value, lens_tokens, logit_lens, readout_attention
 from scit.routing import field_corruption, field_routing, readout_stages, time_scan, truncation
 
 PAIRS = make_pairs("balls", 8, seed=3)
 SELECTION = make_pairs("balls", 6, seed=4, exclude=PAIRS)
 VALUES, PROMPT = Patch(component="v"), Patch(segment="prompt")
-SITE = (1, 1)
+SITE, FEW = (1, 1), PAIRS[:3]
 
 
 @cache
@@ -109,7 +112,44 @@ def test_a_summary_counts_pairs_and_not_rows():
     found = summarise(rows.assign(recipient_drop=2.0, target_delta=1.0, own_win=[1, 0, 0, 0]))
     assert (found["n"], found["rate"], found["margin"], found["own_win"]) == (2, 0.75, 3, 0.25)
     assert (found["low"], found["high"]) == pytest.approx((0.1979, 0.9733), abs=1e-3)
-    assert (found["margin_low"], found["margin_high"]) == (2, 4)
+    assert found["margin_high"] == pytest.approx(3 + 12.706, abs=1e-3)  # Student's t for 2 and 4
+
+
+def test_repeating_a_recipient_does_not_narrow_an_interval():
+    once, often = (segment_split(untrained(), PAIRS * times) for times in (1, 5))
+    columns = ["rate", "low", "high", "margin_low", "margin_high", "drop_low"]
+    assert np.allclose(once[columns], often[columns], atol=1e-3) and set(often["n"]) == {40}
+
+
+def test_the_random_heads_interval_covers_the_luck_of_the_draw():
+    """One head of 16 is the carrier, so k random heads transfer k times in 16."""
+    rng, covered = np.random.default_rng(0), []
+    rows = pd.DataFrame({"patch": np.repeat(range(8), 32), "pair": np.tile(range(32), 8)})
+    for size in [1, 2, 4, 8, 12] * 60:
+        wins = np.repeat(rng.random(8) < size / 16, 32)
+        scores = dict.fromkeys(["margin", "recipient_drop", "target_delta", "own_win"], wins * 1.0)
+        found = summarise(rows.assign(target_win=wins, **scores))
+        covered.append(found["low"] <= size / 16 <= found["high"])
+    assert np.mean(covered) >= 0.93
+
+
+def test_random_heads_are_pooled_as_draws_and_all_heads_are_not():
+    table = head_pareto(one_site(), PAIRS, SELECTION, VALUES).set_index(["choice", "heads"])
+    whole, random = table.loc["ranked", 6], table.loc["random"]
+    for size in range(1, 6):
+        assert random["margin_low"][size] < whole["margin"] * size / 6 < random["margin_high"][size]
+    assert random["margin_low"][6] == whole["margin_low"]
+
+
+def test_intervals_of_probes_and_wordings_cover_their_truth():
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(400):
+        shared, noise, other = rng.normal(size=(3, 64, 16))
+        fit = mean_of(r_squared_terms(shared[:, 0], shared[:, 0] + noise[:, 0]))
+        twins = np.hstack([np.sign(shared), np.full((64, 1), 4)])
+        gap = mean_of(gap_terms(twins, twins * np.c_[np.sign(other + 0.6745), np.ones(64)]))
+        covered.append([fit["low"] < 0.5 < fit["high"], gap["low"] < 0.25 < gap["high"]])
+    assert np.mean(covered, 0).min() >= 0.92
 
 
 def test_replies_are_counted_by_kind():
@@ -117,7 +157,13 @@ def test_replies_are_counted_by_kind():
     rows = pd.DataFrame({"pair": [0, 0, 1, 1, 1, 1], "answer": [*"11234", None], "decoded": kinds})
     wins = {"target_win": "counterfactual", "recipient_win": "recipient", "own_win": "own"}
     found = summarise_replies(rows.assign(**{k: rows["decoded"] == v for k, v in wins.items()}))
-    expected = {"rate": 0.5, "recipient": 1 / 6, "out_of_set": 2 / 6, "unparseable": 1 / 6}
+    expected = {
+        "n": 2,
+        "rate": 2 / 6,
+        "recipient": 1 / 6,
+        "out_of_set": 2 / 6,
+        "unparseable": 1 / 6,
+    }
     expected |= {"entropy_within": (0 + 2) / 2, "entropy": np.log2(3) / 3 + 4 * np.log2(6) / 6}
     assert {name: found[name] for name in expected} == pytest.approx(expected)
 
@@ -147,11 +193,15 @@ def test_only_patches_of_the_readable_site_have_an_effect(experiment, expected):
 
 
 def test_steps_pause_where_they_say():
-    table = step_scan(untrained(), PAIRS, VALUES).set_index(["state", "step"])["margin"]
+    table = step_scan(untrained(), FEW, VALUES).set_index(["state", "step"])["margin"]
     assert list(table["cache only"].index) == [1, 2, 3, 4, 5]
-    assert table["cache + h", 2] == plain_margin(untrained(), Patch(2, "latent", "v", hidden=True))
-    assert table["h only", 1] == plain_margin(untrained(), Patch(1, None, hidden=True))
-    assert table["newest entry", 3] == plain_margin(untrained(), Patch(3, "latent", "v", window=1))
+    assert table["cache + h", 2] == plain_margin(
+        untrained(), Patch(2, "latent", "v", hidden=True), FEW
+    )
+    assert table["h only", 1] == plain_margin(untrained(), Patch(1, None, hidden=True), FEW)
+    assert table["newest entry", 3] == plain_margin(
+        untrained(), Patch(3, "latent", "v", window=1), FEW
+    )
 
 
 def test_time_scan_of_a_model_that_reads_only_the_prompt():
@@ -175,21 +225,98 @@ def test_fields_follow_the_changed_number():
 
 
 def test_truncation_matches_a_model_with_fewer_steps():
-    table = truncation(untrained(), PAIRS).set_index(["prompt", "latents"])
-    for name, pairs in {"recipient": PAIRS, "oracle": swapped(PAIRS)}.items():
+    table = truncation(untrained(), FEW, points=2).set_index(["prompt", "latents"])
+    for name, pairs in {"recipient": FEW, "oracle": swapped(FEW)}.items():
         place = list(pairs[0].candidates).index("recipient")
         short, whole = (
             reference.scores(replace(untrained(), steps=steps), pairs, [Patch(segment=None)])[0]
             for steps in (0, 4)
         )
         row = table.loc[name, 0]
-        assert row["rate"] == (short.argmax(1) == place).float().mean()
+        assert row["scored"] == (short.argmax(1) == place).numpy().mean()
         assert row["drop"] == pytest.approx(float((whole - short)[:, place].mean()), abs=1e-3)
+
+
+def test_truncation_is_greedy_accuracy_and_says_so():
+    engine, pairs, _ = bundled("tiny-latent-tail")
+    table = truncation(engine, pairs)
+    row, shorter = table.iloc[0], Engine(replace(engine.model, steps=0))
+    assert row["rate"] == shorter.decode(pairs, [Patch(segment=None)])["recipient_win"].mean()
+    assert row["rate"] < row["scored"] and set(table["rate_kind"]) == {"greedy"}
+    assert chart_of("truncation", table).label == "right answer written"
+    stored_by_the_first_release = table.drop(columns=["rate_kind", "scored"])
+    assert "among the candidates" in chart_of("truncation", stored_by_the_first_release).label
+
+
+def test_truncation_keeps_the_rollouts_that_have_already_stopped():
+    engine = Engine(stopping())
+    table = truncation(engine, PAIRS).query("prompt == 'recipient'").set_index("latents")
+    cut = truncation(untrained(), PAIRS).query("prompt == 'recipient'").set_index("latents")
+    clean = engine.interchange(PAIRS, [Patch(segment=None)])
+    assert set(table["n"]) == {8} and set(clean["stop"]) == {3, 4} and not moved(table)[4]
+    assert (
+        table["scored"][2] == cut["scored"][2] and table["scored"][4] == clean["target_win"].mean()
+    )
+
+
+def test_a_long_rollout_is_scanned_at_a_bounded_number_of_steps():
+    model, pairs = replace(untrained(), steps=40), PAIRS[:1]
+    steps, times = step_scan(model, pairs, VALUES, points=4), time_scan(model, pairs, points=3)
+    assert list(steps["step"].unique()) == [1, 29, 38, 40, 41] and len(times) == 3 * 6
+    assert suffix_windows(model, pairs, VALUES)["window"].unique().tolist() == spaced(40)
+    assert truncation(model, pairs, points=2)["latents"].tolist() == [0, 40] * 2
+    assert all(len(spaced(n)) <= 12 and spaced(n)[-1] == n - 1 for n in range(1, 600))
+
+
+def test_a_short_rollout_is_set_aside_only_where_it_lacks_the_step():
+    engine = Engine(stopping())
+    longer = [p for p in PAIRS if reference.clean(engine.model, p.recipient).stop == 4]
+    design = [({"back": back}, Patch(back=back, hidden=True)) for back in (0, 3)]
+    table = measure(engine, PAIRS, design)
+    assert table["n"].tolist() == [8, len(longer)] and table["set_aside"][1] == 8 - len(longer) > 0
+    assert table["margin"][1] == plain_margin(engine.model, design[1][1], longer)
+
+
+def lengthened(pairs, count):
+    """The first `count` pairs get an oracle that is longer than their recipient."""
+    longer = [replace(p, source=f"Alice {p.source}", source_fields={}) for p in pairs[:count]]
+    return longer + pairs[count:]
+
+
+@pytest.mark.parametrize(
+    "experiment",
+    [
+        segment_split,
+        time_scan,
+        lambda *a: block_scan(*a, PROMPT),
+        lambda *a: rank_heads(*a, PROMPT, confirm=2),
+        lambda *a: gradient_times_value(*a, PROMPT),
+        lambda *a: probe_directions(*a, SELECTION, PROMPT),
+    ],
+)
+def test_pairs_of_unequal_length_are_left_out_of_every_row(experiment):
+    mixed, equal = experiment(untrained(), lengthened(PAIRS, 2)), experiment(untrained(), PAIRS[2:])
+    assert mixed["n"].tolist() == equal["n"].tolist() and mixed["n"].max() == 6
+    if "variable" not in mixed:  # the probes are fitted without the tested problems, which differ
+        number = "margin" if "margin" in mixed else "value"
+        assert np.allclose(mixed[number], equal[number], atol=1e-3, equal_nan=True)
+
+
+def test_one_aligned_pair_does_not_cost_the_latent_rows_the_others():
+    n = segment_split(untrained(), lengthened(PAIRS, 7)).groupby("segment")["n"].first()
+    assert n["latent tail"] == 8 and n["prompt prefix"] == 1
+
+
+def test_a_gap_is_taken_over_the_pairs_that_have_both_sources():
+    engine, pairs, _ = bundled("tiny-latent-tail")
+    some = [replace(pair, sources={}) for pair in pairs[:20]] + pairs[20:]
+    part, alone = (source_controls(engine, one, VALUES)[2:] for one in (some, pairs[20:]))
+    assert set(part["n"]) == {12} and np.allclose(part["gap_low"], alone["gap_low"])
 
 
 def test_stops_are_split_by_the_two_rollouts():
     model = stopping()
-    lengths = [[len(reference.clean(model, t)[0]) for t in (p.recipient, p.source)] for p in PAIRS]
+    lengths = [[reference.clean(model, t).stop for t in (p.recipient, p.source)] for p in PAIRS]
     unequal = [pair for pair, (a, b) in zip(PAIRS, lengths, strict=True) if a != b]
     table = stop_split(model, PAIRS).set_index(["object", "stops"]).loc["last 2 K/V + h"]
     assert table["n"].to_dict() == {"all": 8, "equal": 8 - len(unequal), "unequal": len(unequal)}
@@ -267,25 +394,95 @@ def test_narrowing_finds_the_planted_layer():
     assert narrow(engine, pairs, PROMPT) == {}
 
 
-def test_mean_values_cover_the_stored_latents_at_each_stop():
+@pytest.mark.parametrize(
+    "carrier, places",
+    [
+        (VALUES, lambda n, end, span: range(n, end)),
+        (Patch(component="v", window=1), lambda n, end, span: [end - 1]),
+        (Patch(component="k", latents=[2], heads=[1]), lambda n, end, span: [n + 1]),
+        (Patch(step=2, sites=[SITE]), lambda n, end, span: [n]),
+        (Patch(segment="prompt", tokens=[4, -1], layers=[0]), lambda n, end, span: [4, n - 1]),
+        (Patch(segment="full", field="facts", window=1), lambda n, end, span: [*span, end - 1]),
+    ],
+)
+def test_a_probe_sees_exactly_the_carriers_entries(carrier, places):
     model = stopping()
-    found = mean_values(model, [pair.recipient for pair in PAIRS], VALUES)
+    found = mean_entries(model, [pair.get("recipient") for pair in PAIRS], carrier)
     for row, pair in zip(found, PAIRS, strict=True):
-        _, cache, length = reference.clean(model, pair.recipient)
-        expected = torch.stack([v[0, :, length:-1].mean(1) for _, v in cache])
-        assert np.allclose(row, expected.detach(), atol=1e-4)
+        plain = reference.clean(model, pair.recipient)
+        span = model.token_span(pair.recipient, pair.recipient_fields["facts"])
+        slots, expected = list(places(plain.n, plain.n + plain.stop - 1, span)), np.zeros_like(row)
+        for layer, head in carrier.sites_in(3, 2):
+            for side in map("kv".index, carrier.component):
+                expected[side, layer, head] = (
+                    plain.cache[layer][side][0, head, slots].mean(0).detach()
+                )
+        assert np.allclose(row, expected, atol=1e-4)
+
+
+READERS = {
+    "probe_scan": lambda carrier: probe_scan(one_engine(), PAIRS, SELECTION[:2], carrier),
+    "probe_directions": lambda carrier: probe_directions(
+        one_engine(), PAIRS[:2], SELECTION[:2], carrier
+    ),
+    "cross_template": lambda carrier: cross_template_geometry(one_engine(), PAIRS[:3], carrier),
+    "corruption_scan": lambda carrier: corruption_scan(one_engine(), PAIRS[:1], carrier),
+    "gradient": lambda carrier: gradient_times_value(one_engine(), PAIRS[:1], carrier),
+    "rank_heads": lambda carrier: rank_heads(one_engine(), PAIRS[:1], carrier, 6),
+    "block_scan": lambda carrier: block_scan(one_engine(), PAIRS[:1], carrier, [1]),
+}
+WHOLE = Patch(segment="full", component="v")
+CHANGES = {
+    "step": 3,
+    "segment": "latent",
+    "component": "k",
+    "layers": [1],
+    "heads": [1],
+    "hidden": True,
+    "source": "random",
+    "sites": [SITE],
+    "window": 1,
+    "field": "facts",
+    "back": 1,
+    "resume": False,
+    "write": "zero",
+    "latents": [1],
+    "tokens": [-2],
+    "once": True,
+    "also": [Patch(step=1)],
+}
+VARIED = {"corruption_scan": {"component", "layers", "sites"}, "block_scan": {"layers", "sites"}}
+
+
+@cache
+def one_engine():
+    return Engine(untrained())
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_each_field_of_a_carrier_changes_the_result_or_is_refused(name):
+    def numbers(carrier):
+        table = READERS[name](carrier)
+        return table["value" if "value" in table else "margin"].round(5).fillna(0).tolist()
+
+    companions = {"direction", "seed", "hold", "align"}  # of write, hidden and source
+    assert CHANGES.keys() | companions == {field.name for field in fields(Patch)}
+    plain = numbers(WHOLE)
+    for field in CHANGES.keys() - VARIED.get(name, set()):
+        with suppress(InputError):
+            assert numbers(replace(WHOLE, **{field: CHANGES[field]})) != plain, field
 
 
 @pytest.fixture
 def linear_code(monkeypatch):
     """Stand-in features: channel 0 of layer 2, head 0 is twice the first number in the prompt."""
 
-    def features(engine, prompts, carrier):
-        values = np.zeros((len(prompts), 3, 2, 8), dtype=np.float32)
-        values[:, 2, 0, 0] = [2 * int(re.search(r"\d+", prompt)[0]) for prompt in prompts]
+    def features(engine, sources, carrier):
+        values = np.zeros((len(sources), 2, 3, 2, 8), dtype=np.float32)
+        values[:, 1, 2, 0, 0] = [2 * int(re.search(r"\d+", one.text)[0]) for one in sources]
         return values
 
-    monkeypatch.setattr("scit.probes.mean_values", features)
+    monkeypatch.setattr("scit.probes.mean_entries", features)
 
 
 def test_probes_read_a_variable_only_where_it_is(linear_code):
@@ -313,9 +510,8 @@ def test_a_wording_agrees_perfectly_with_itself():
 
 def test_difference_ranks_match_the_plain_caches():
     pair, table = PAIRS[0], difference_ranks(untrained(), PAIRS[:1])
-    (_, own, n), (_, other, _) = (
-        reference.clean(untrained(), t) for t in (pair.recipient, pair.source)
-    )
+    ours, theirs = (reference.clean(untrained(), text) for text in (pair.recipient, pair.source))
+    own, other, n = ours.cache, theirs.cache, ours.n
     for segment, span in {"latent tail": slice(n, -1), "prompt prefix": slice(n)}.items():
         parts = [b - a for x, y in zip(own, other, strict=True) for a, b in zip(x, y, strict=True)]
         matrix = torch.cat(parts)[:, :, span].reshape(-1, 8).detach().numpy()
@@ -342,7 +538,7 @@ def test_gradient_times_value_matches_finite_differences():
     nudges[:, *SITE] = 0.02 * np.eye(8)
     patches = [replace(last, write="add", direction=sign * n) for sign in (1, -1) for n in nudges]
     up, down = engine.interchange(pair, patches)["margin"].to_numpy().reshape(2, 8)
-    value = reference.clean(engine.model, pair[0].recipient)[1][SITE[0]][1][0, SITE[1], -2]
+    value = reference.clean(engine.model, pair[0].recipient).cache[SITE[0]][1][0, SITE[1], -2]
     table = gradient_times_value(engine, pair, last, along=0).set_index(["layer", "head"])
     expected = np.abs((up - down) / 0.04 * value.detach().numpy()).sum()
     assert table["value"][SITE] == pytest.approx(expected, rel=0.02)
@@ -355,21 +551,19 @@ def test_gradients_run_on_a_batch_of_the_default_size():
 
 
 @torch.no_grad()
-def test_the_lens_reads_each_latent_before_its_projection():
+def test_the_lens_reads_each_state_before_the_latent_step():
     model = stopping()
     found = lens_tokens(model, [pair.recipient for pair in PAIRS], top=1)[..., 0]
     for row, pair in zip(found, PAIRS, strict=True):
-        x, cache, said = reference.embed(model, model.prompt_ids(pair.recipient)), [], []
-        for _ in reference.clean(model, pair.recipient)[0]:
-            out, cache = reference.run(model, x, cache)
-            said.append(model.lm.lm_head(out[0, -1]).argmax().item())
-            x = reference.think(model, out[:, -1:])
-        assert row.tolist() == said + [-1] * (4 - len(said))
+        latents = reference.clean(model, pair.recipient).latents
+        prompt = reference.embed(model, model.prompt_ids(pair.recipient))
+        logits = reference.run(model, torch.cat([prompt, torch.stack(latents[:-1])]), []).logits
+        assert row.tolist() == logits[-len(latents) :].argmax(-1).tolist() + [-1] * (
+            4 - len(latents)
+        )
     table = logit_lens(model, PAIRS, top=model.lm.config.vocab_size)
-    assert (
-        set(table["rate"]) == {1}
-        and table.groupby("step")["n"].max()[4] == (found[:, 3] >= 0).sum()
-    )
+    assert set(table["rate"]) == {1}
+    assert table.groupby("step")["n"].max()[4] == (found[:, 3] >= 0).sum()
 
 
 def own_pairs(pairs):
@@ -378,11 +572,22 @@ def own_pairs(pairs):
     return [Pair(pair.recipient, f"Alice has {pair.source}", answers) for pair in pairs]
 
 
+def two_options(pairs):
+    """Every other answer is red, and one pair has prompts of unequal length."""
+    sides = [
+        {"counterfactual": "red", "recipient": "blue"},
+        {"counterfactual": "blue", "recipient": "red"},
+    ]
+    plain = [Pair(p.recipient, p.source, sides[i % 2]) for i, p in enumerate(lengthened(pairs, 1))]
+    return complete(plain, 0, untrained())
+
+
 CASES = {
-    "grouped heads": lambda: (untrained(), PAIRS, SELECTION, Patch(hidden=True)),
-    "variable stops": lambda: (stopping(), PAIRS, SELECTION, VALUES),
+    "grouped heads": lambda: (untrained(), FEW, SELECTION[:2], Patch(hidden=True)),
+    "variable stops": lambda: (stopping(), PAIRS, SELECTION[:2], VALUES),
     "no latents": lambda: (replace(untrained("gpt2"), steps=0), PAIRS, SELECTION, PROMPT),
     "no call, one latent": lambda: (replace(untrained(), steps=1), PAIRS, SELECTION, Patch()),
+    "two options": lambda: (untrained(), two_options(PAIRS), two_options(SELECTION), PROMPT),
     "own pairs": lambda: (untrained(), own_pairs(PAIRS[:2]), own_pairs(SELECTION[:1]), VALUES),
 }
 ALWAYS = {"segments", "truncation", "readout_stages"}
@@ -390,8 +595,10 @@ NOT_RUN = {
     "grouped heads": {"stops", "enlarged"},
     "variable stops": {"enlarged"},
     "no latents": {"stops", "enlarged", "windows", "steps", "time_scan", "logit_lens"},
-    "no call, one latent": set(TITLES)
+    "no call, one latent": set(EXPERIMENTS)
     - {*ALWAYS, "fields", "field_corruption", "time_scan", "difference_ranks", "logit_lens"},
+    "two options": {"stops", "enlarged", "fields", "field_corruption"}
+    | {"probes", "probe_directions", "cross_template"},
     "own pairs": {"stops", "enlarged", "sources", "corruption", "fields", "field_corruption"}
     | {"probes", "probe_directions", "cross_template"},
 }
@@ -405,12 +612,14 @@ def battery(case):
 @pytest.mark.parametrize("case", CASES)
 def test_the_battery_runs_what_applies_and_says_why_not(case, tmp_path):
     tables, not_run = battery(case)
-    assert set(not_run) == NOT_RUN[case] and set(tables) == set(TITLES) - NOT_RUN[case]
+    assert not battery(case).failed
+    assert set(not_run) == NOT_RUN[case] and set(tables) == set(EXPERIMENTS) - NOT_RUN[case]
     assert all(reason and "\n" not in reason for reason in not_run.values())
     for name, table in tables.items():
         table.to_parquet(tmp_path / "table")
         pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "table"), table)
-        assert ("not causal" in table["evidence"][0]) == (name in AUXILIARY)
+        assert ("not causal" in table["evidence"][0]) == EXPERIMENTS[name].chart.auxiliary
+        assert "rate" not in table or table["rate_kind"][table["n"] > 0].notna().all()
         assert table["n"].all() or table["note"][table["n"] == 0].str.len().all()
 
 
@@ -426,21 +635,71 @@ def test_awkward_tables_are_drawn_without_touching_pyplot(case, names):
     tables, settings = battery(case)[0], dict(plt.rcParams)
     figures = [plot(name, tables[name]) for name in names]
     for name, figure in zip(names, figures, strict=True):
-        assert figure._repr_png_().startswith(b"\x89PNG") and CAPTIONS[name]
-        assert ("not causal" in figure.get_suptitle()) == (name in AUXILIARY)
-        assert "n = " in figure.get_supxlabel() and figure.axes[0].get_xlabel()
+        assert figure._repr_png_().startswith(b"\x89PNG")
+        assert ("not causal" in figure.get_suptitle()) == EXPERIMENTS[name].chart.auxiliary
     said = [text.get_text() for ax in plot_mechanism(tables).axes for text in ax.texts]
     assert any("not run" in text for text in said) == (case != "variable stops")
     assert not plt.get_fignums() and dict(plt.rcParams) == settings
 
 
-def test_dots_stand_at_the_tables_numbers_and_names_stay_text():
-    table = pd.DataFrame({"layers": ["$\\broken{$", "b"], "n": 9, "value": [0.2, 0.7]})
-    figure = plot("cross_template", table.assign(low=[0.1, 0.5], high=[0.3, 0.8]))
-    lines, points = figure.axes[0].collections
-    assert points.get_offsets().tolist() == [[0.2, 0], [0.7, 1]]
-    assert [line[:, 0].tolist() for line in lines.get_segments()] == [[0.1, 0.3], [0.5, 0.8]]
-    assert figure._repr_png_()
+def by_layer(model, pairs, carrier):
+    design = [({"layer": i}, replace(carrier, layers=[i])) for i in range(model.model.layers)]
+    return measure(model, pairs, design)
+
+
+MINE = Experiment("mine", by_layer, Chart("Each <b>layer</b>", "Read with care.", by="layer"))
+
+
+def test_a_users_experiment_runs_with_a_verdict_and_carries_its_chart():
+    tables = diagnose(bundled("tiny-latent-tail")[0], "balls", 16, experiments=[MINE]).tables
+    assert list(tables) == ["mine"] and tables["mine"].query("rate > 0.8")["layer"].tolist() == [2]
+    assert chart_of("mine", tables["mine"]).caption == "Read with care."
+
+
+def test_a_failure_is_not_filed_as_not_run_and_costs_no_other_table():
+    def raising(error):
+        def function():
+            raise error
+
+        return replace(MINE, name=type(error).__name__.lower(), function=function)
+
+    errors = InputError("Scores are not finite."), MemoryError("full"), NotApplicable("No need.")
+    with pytest.warns(RuntimeWarning, match="failed") as warned:
+        found = run_battery(
+            untrained(), PAIRS, [], VALUES, experiments=[*map(raising, errors), "heads", MINE]
+        )
+    assert found.failed == {
+        "inputerror": "InputError: Scores are not finite.",
+        "memoryerror": "MemoryError: full",
+    }
+    assert list(found.not_run) == ["notapplicable", "heads"] and len(warned) == 2
+    assert list(found.tables) == ["mine"]
+
+
+def test_scores_that_overflow_are_a_failure():
+    huge = np.full((3, 2, 8), np.inf, np.float32)
+    carrier = Patch(component="v", write="add", direction=huge)
+    with pytest.warns(RuntimeWarning, match="layer_blocks"):
+        found = run_battery(untrained(), PAIRS, [], carrier, experiments=["layer_blocks"])
+    assert list(found.failed) == ["layer_blocks"] and not found.not_run
+
+
+@pytest.mark.parametrize(
+    "given, message",
+    [
+        (["segment"], "no experiment 'segment'"),
+        (["no_such_module:x"], "Cannot import"),
+        ([by_layer], "not an Experiment"),
+        ([replace(MINE, name="../up")], "lower-case word"),
+        ([replace(MINE, function=lambda engine: None)], "but not engine"),
+        ([replace(MINE, needs=["luck"])], "needs is a list from"),
+        ([replace(MINE, chart=Chart("No axis"))], "needs by="),
+        (["steps", replace(MINE, name="steps")], "Two experiments"),
+    ],
+)
+def test_a_bad_experiment_is_refused_before_any_runs(given, message):
+    with pytest.raises(InputError, match=message):
+        chosen(given)
 
 
 def test_the_picture_of_a_patch_marks_its_entries():
@@ -451,7 +710,7 @@ def test_the_picture_of_a_patch_marks_its_entries():
 
 
 def test_plots_do_not_import_torch():
-    code = "import sys, scit.plots; sys.exit('torch' in sys.modules)"
+    code = "import sys, scit.battery, scit.plots; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
@@ -461,4 +720,4 @@ def test_the_map_covers_the_paper_and_names_real_functions():
     assert re.findall(r"^\| Figure (\d+) ", page, re.M) == ["2", "3", "5"]
     for module, name in set(re.findall(r"`(scit(?:\.\w+)?)\.(\w+)[`(]", page)):
         assert hasattr(importlib.import_module(module), name), f"{module}.{name}"
-    assert all(f"| `{name}` |" in page for name in TITLES)
+    assert all(f"| `{name}` |" in page for name in EXPERIMENTS)

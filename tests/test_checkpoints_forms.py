@@ -4,9 +4,11 @@ import argparse
 import copy
 import json
 import shutil
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from peft import IA3Config, LoraConfig, get_peft_model
@@ -81,6 +83,7 @@ def test_weights_beside_a_trainers_state(key, base, codi, tmp_path):
         "args": argparse.Namespace(out=Path()),
         "loss": torch.ones(()),
     }
+    others |= {"best": np.float64(0.5), "history": defaultdict(list, loss=[np.ones(2)])}
     assert_same(opened({key: codi[0], **others}, base, tmp_path), codi[1])
     with pytest.raises(InputError, match="and 'projection'"):
         opened({key: codi[0], "projection": nn.Linear(2, 2).state_dict()}, base, tmp_path)
@@ -206,6 +209,10 @@ def test_refusals_name_the_cause(base, codi, tmp_path):
         ({"_fsdp_wrapped_module._flat_param": torch.ones(9)}, "share of an FSDP"),
         ({name: torch.ones(0) for name in codi[0]}, "DeepSpeed"),
         (as_coconut, "set lora_alpha"),
+        (
+            trained(tiny_config(), "plain")[0] | {"mine.weight": torch.ones(2)},
+            "unknown tensor mine",
+        ),
         (lora_only, "no file with a whole model's weights in base"),
     ]:
         with pytest.raises(InputError, match=problem):

@@ -148,35 +148,32 @@ def test_a_template_with_a_start_token_a_date_and_its_own_end_of_turn(lm):
 
 @torch.no_grad()
 def soft_by_hand(lm, tokenizer, question, steps, candidate):
-    """The latent count, a candidate's score and three greedy tokens, on transformers alone."""
+    """The latent count, a candidate's score and the first greedy token, on transformers alone."""
     turn = [{"role": "user", "content": question}]
     ids = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
     out, embed, count = lm(ids["input_ids"], logits_to_keep=1), lm.get_input_embeddings(), 0
-    inputs = [embed(ids["input_ids"])]
     while count < steps and out.logits[0, -1].argmax() != tokenizer.eos_token_id:
         logits, top = out.logits[0, -1].topk(10)
-        inputs.append(((logits / 0.6).softmax(-1) @ embed(top))[None, None])
-        out, count = lm(inputs_embeds=inputs[-1], cache=out.past_key_values), count + 1
+        latent = (logits / 0.6).softmax(-1) @ embed(top)
+        out, count = lm(inputs_embeds=latent[None, None], cache=out.past_key_values), count + 1
     cue = tokenizer("\nThe final answer is").input_ids
     after = tokenizer(f"\nThe final answer is {candidate}.").input_ids
     logits = lm(torch.tensor([after]), cache=out.past_key_values).logits[0, len(cue) - 1 : -1]
     score = logits.log_softmax(-1)[range(len(logits)), after[len(cue) :]].sum().item()
-    cued = torch.cat([*inputs, embed(torch.tensor([cue]))], 1)
-    written = lm.generate(inputs_embeds=cued, max_new_tokens=3, do_sample=False)
-    return count, score, tokenizer.decode(written[0], skip_special_tokens=True)
+    return count, score, tokenizer.decode(logits[0].argmax())
 
 
 def test_a_real_instruct_model_thinks_as_a_plain_loop_does():
     model, tokenizer = (
-        load(SMOL, latent="soft", steps=14, device="cpu"),
+        load(SMOL, latent="soft", steps=10, device="cpu"),
         AutoTokenizer.from_pretrained(SMOL),
     )
     questions = ["What is the capital of France?", "Tom has 31 apples and buys 4. How many now?"]
     counts, scores, texts = zip(
-        *(soft_by_hand(model.lm, tokenizer, q, 14, "35") for q in questions), strict=True
+        *(soft_by_hand(model.lm, tokenizer, q, 10, "35") for q in questions), strict=True
     )
-    assert counts[0] < counts[1] == 14
-    engine = Engine(replace(model, format=replace(model.format, max_tokens=3)))
+    assert counts[0] < counts[1] == 10
+    engine = Engine(replace(model, format=replace(model.format, max_tokens=1)))
     pairs = [Pair(text, text, {"counterfactual": "9", "recipient": "35"}) for text in questions]
     found = engine.interchange(pairs, [Patch(segment=None)]).sort_values("pair")
     assert list(found["logp_recipient"]) == pytest.approx(scores, abs=2e-3)

@@ -232,15 +232,12 @@ def _foreign(where: Location, asked: _Request) -> LatentModel:
     ordinary = contents.layout == "plain" and not contents.step
     if not family and not (ordinary and (asked.style or asked.latent is not None)):
         family = preset.get("layout") or usual_family(contents, base, where.name)
-    _check_arguments(asked, where, family)
     planned = plan(base.config, _parts(reading, asked), where.name)
-    if family:
-        model = _of_family(family, reading, planned, asked)
-    elif asked.latent is not None:
-        lm = _build(planned, asked, where)
-        model = soft_thinker(lm, base, asked.steps, asked.latent, asked.cue)
-    else:
-        model = baseline(_build(planned, asked, where), base, asked.style)
+    model = (
+        _of_family(family, reading, planned, asked)
+        if family
+        else _ordinary(reading, planned, asked)
+    )
     tokens = {"bos_token": model.format.bos, "end_token": model.format.end}
     settings = {**reading.settings, "family": family, **tokens, **model.settings}
     return replace(model, settings={**settings, "assumed": " ".join(reading.assumed) or None})
@@ -253,6 +250,7 @@ def _build(planned: Plan, asked: _Request, where: Location) -> Any:
 
 def _of_family(family: str, reading: _Reading, planned: Plan, asked: _Request) -> LatentModel:
     contents, base, where = reading.contents, reading.base, reading.where
+    _check_arguments(asked, where, family)
     text, stop, most = wiring(family, contents, base, planned, where.name)
     step = stored_step(contents, base, where.name)
     step = FAMILIES[family].step() if step is None else step.requires_grad_(False)
@@ -262,6 +260,15 @@ def _of_family(family: str, reading: _Reading, planned: Plan, asked: _Request) -
     return LatentModel(
         lm, base.tokenizer, text, steps, step, stop if steps else None, trained_steps=trained
     )
+
+# %% ../../nbs/3_models/55_checkpoints.ipynb #ordinary
+def _ordinary(reading: _Reading, planned: Plan, asked: _Request) -> LatentModel:
+    lm = None if planned.familiar else _build(planned, asked, reading.where)
+    _check_arguments(asked, reading.where, None)
+    lm = _build(planned, asked, reading.where) if lm is None else lm
+    if asked.latent is None:
+        return baseline(lm, reading.base, asked.style)
+    return soft_thinker(lm, reading.base, asked.steps, asked.latent, asked.cue)
 
 # %% ../../nbs/3_models/55_checkpoints.ipynb #load
 def load(

@@ -84,6 +84,7 @@ class Plan:
     sources: dict[str, Stored]
     table: str  # the name of the embeddings
     prefix: str
+    familiar: bool  # whether the architecture has every one of these names
 
 # %% ../../nbs/3_models/46_building.ipynb #lay
 def _lay(
@@ -132,7 +133,8 @@ def plan(config: Any, parts: Sequence[Tensors], where: str) -> Plan:
         config.tie_word_embeddings = _equal(sources[table], sources[head])
         if config.tie_word_embeddings:
             del sources[head]
-    return Plan(config, sources, table, parts[0].prefix)
+    familiar = sources.keys() <= skeleton.state_dict().keys()
+    return Plan(config, sources, table, parts[0].prefix, familiar)
 
 # %% ../../nbs/3_models/46_building.ipynb #account
 def _account(

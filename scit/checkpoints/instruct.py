@@ -6,6 +6,7 @@
 __all__ = ['CUE', 'SOFT_STEPS', 'chat_format', 'soft_thinker', 'named_step']
 
 # %% ../../nbs/3_models/47_instruct.ipynb #imports
+import re
 from dataclasses import replace
 from datetime import date
 from typing import Any
@@ -18,14 +19,20 @@ from ..models import Format, LatentModel
 from ..models.steps import OnToken, Soft
 
 # %% ../../nbs/3_models/47_instruct.ipynb #render
+_TODAY, _DATE = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", date(2024, 7, 26)
+
+
 def _render(tokenizer: Any, *turns: str) -> str:
     roles = zip(("user", "assistant"), turns, strict=False)
     try:
+        template = re.sub(
+            _TODAY, lambda call: repr(_DATE.strftime(call[2])), tokenizer.get_chat_template()
+        )
         return tokenizer.apply_chat_template(
             [{"role": role, "content": text} for role, text in roles],
             tokenize=False,
             add_generation_prompt=len(turns) == 1,
-            strftime_now=date(2024, 7, 26).strftime,
+            chat_template=template,
         )
     except Exception as error:  # a template can raise anything
         reason = str(error).strip().partition("\n")[0]

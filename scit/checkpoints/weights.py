@@ -20,13 +20,24 @@ from torch import Tensor
 from ..basics import InputError
 
 # %% ../../nbs/3_models/35_weights.ipynb #inert
-def _inert(cls: type, *arguments: Any, **options: Any) -> Any:
-    return OrderedDict()
+class _Inert:
+    """Takes the place of a class or function that a pickle names, and only keeps its attributes."""
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        vars(self).update(state if isinstance(state, dict) else {})
+
+
+def _stand_in(name: str) -> type:
+    as_table = {"__new__": lambda *arguments: OrderedDict()}  # torch fills only its own kinds
+    return type("Inert", (_Inert,), as_table if name.lower().endswith("dict") else {})
 
 # %% ../../nbs/3_models/35_weights.ipynb #pickle
 def _unpickle(path: Path, mapped: bool) -> Any:
     foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if mapped else []
-    stand_ins: Any = [(type("Inert", (), {"__new__": _inert}), name) for name in foreign]
+    stand_ins: Any = [(_stand_in(name), name) for name in foreign]
     try:
         with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(stand_ins):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)

@@ -73,13 +73,14 @@ def answers(
     prompts, fewer = [item.prompt for item in items], _fewer(engine.model) if by_latents else []
     patches = [*(Patch(count + 1, None, resume=False) for count in fewer), Patch(segment=None)]
     replies, tables = engine.replies(prompts, patches, past_stop="skip"), []
-    known = {"prompt": prompts, "expected": [canonical(item.answer) or None for item in items]}
+    known = {"prompt": prompts, "expected": [item.answer or None for item in items]}
     for place, latents in enumerate([*fewer, engine.model.steps]):
         texts = list(replies.loc[replies["patch"] == place, "text"])
         said = [_read(engine.model, *reply) for reply in zip(texts, items, strict=True)]
         tables.append(pd.DataFrame({"latents": latents, **known, "text": texts, "answer": said}))
     rows = pd.concat(tables, ignore_index=True)
-    correct, unknown = rows["answer"] == rows["expected"], rows["expected"].isna()
+    unknown = rows["expected"].isna()
+    correct = rows["answer"] == pd.Series([canonical(item.answer) for item in items] * len(tables))
     return rows.assign(
         correct=correct.astype("boolean").mask(unknown) if unknown.any() else correct,
         unparseable=rows["answer"].isna(),

@@ -36,6 +36,10 @@ def test_each_format_takes_its_own_number():
     text = "12 + 7 = 19. Then 4, 5 ### 6 or 8"
     assert [read_reply(text, 0, parse) for parse in FORMATS] == ["8", "19", "6"]
     assert read_reply("19", 0, "after_hash") is None
+    assert {read_reply(text, 0, "first") for text in (":\n\n1. Add 4", " here. Step 1: 4")} == {
+        None
+    }
+    assert read_reply(" 1. That is all.\nStep 2", 0, "first") == "1"
     assert read_reply(r"So \boxed{13}, after 2 steps", 0) == "13"
 
 
@@ -70,6 +74,7 @@ def test_a_sentence_names_one_option_or_none():
     for text in ("Ann is not a wug.", "wug or dax", "Ann is a fep.", "If she is a wug"):
         assert read_reply(text, options[0], "first", options=options) not in map(canonical, options)
     assert read_reply("False, she is red.", True, "first", options=["True", "False"]) == "false"
+    assert {read_reply(text, True, "first") for text in (":\n\nTrue", ": true.")} == {"true"}
     assert read_reply("Result: It is in the hall.", "hall", prefix="Result:") == "hall"
     assert read_reply("The answer is: dark red", "red") == "dark red"
 

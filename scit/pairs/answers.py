@@ -110,6 +110,8 @@ _RUN = re.compile(
 
 
 def _number_in(text: str, last: bool) -> str | None:
+    if not last and re.match(r"(?i)\D*(?:\bstep 1\b|\n ?1[.)] \w)", text):
+        return None  # the start of a numbered list
     text = re.sub(r"\.{2,}|(?<=[^\W\d])\.", ". ", text)
     runs = [run[0] for run in _RUN.finditer(text) if last or not run["working"]]
     return number(re.sub("(?i)^negative ", "-", runs[-1 if last else 0])) if runs else None
@@ -136,7 +138,7 @@ def _named(sentence: str, choices: Sequence[str]) -> str | None:
 
 
 def _words_in(text: str, choices: Sequence[str]) -> str | None:
-    line = text.strip().partition("\n")[0]
+    line = re.sub(r"^\s*:(?=\s)", "", text).strip().partition("\n")[0]
     sentence = canonical(re.split(r"(?<=[.!]) ", line)[0])
     exact = (said for said in (canonical(text), canonical(line), sentence) if said in choices)
     return next(exact, None) or _named(sentence, choices) or canonical(line) or None

@@ -1,20 +1,27 @@
 """The code to beat: what a careful engineer writes on the public transformers API.
 
-Clean rollouts are reused, all pairs run in one batch, the candidates ride side by side in one pass,
-and logits are computed only where they are read. It needs prompts of one length.
+Its linear layers have pre-packed oneDNN weights, as scit's do, so that a ratio does not depend on
+who made the CPU. Clean rollouts are reused, all pairs run in one batch, the candidates ride side
+by side in one pass, and logits are computed only where they are read.
 """
 
+import copy
 import inspect
 import itertools
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 from transformers import DynamicCache
+from transformers.pytorch_utils import Conv1D
 
 from scit.checkpoints.folders import pretrained
 from scit.engine.scoring import AnswerTree
-from scit.models import LatentModel, codi_projection, published_format
+from scit.models import Format, LatentModel, codi_projection, published_format
+from scit.models.kernels import onednn_works
+from scit.models.steps import Soft
 from scit.pairs import Pair, make_pairs
 from scit.patching import Patch
 
@@ -22,6 +29,20 @@ GPT2, LLAMA = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TASK = "balls[P=10..40,B=10..40]"
 Cache = list[tuple[Tensor, Tensor]]
 Rollout = tuple[list[Tensor], Cache, int]
+
+
+def with_onednn(model: LatentModel) -> LatentModel:
+    """The baseline's own copy of a model, with its weights packed before any clock starts."""
+    lm = copy.deepcopy(model.lm, {id(weight): weight for weight in model.lm.parameters()})
+    ops, usable = torch.ops.mkldnn, model.device.type == "cpu" and onednn_works()
+    for layer in lm.modules() if usable else ():
+        if isinstance(layer, Conv1D | nn.Linear):
+            weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+            packed = ops._reorder_linear_weight(weight.contiguous(), 256)
+            vars(layer)["forward"] = lambda x, w=packed, b=layer.bias: ops._linear_pointwise(
+                x.contiguous(), w, b, "none", [], ""
+            )
+    return replace(model, lm=lm)
 
 
 def stock(backbone: str) -> LatentModel:
@@ -48,15 +69,16 @@ def grid(name: str, model: LatentModel) -> tuple[list[Pair], list[Patch]]:
     return make_pairs(TASK, count, 0, model), [Patch(*one) for one in itertools.product(*fields)]
 
 
+def _cache_argument(model: LatentModel, past: Any) -> dict[str, Any]:
+    named = inspect.signature(model.lm.base_model.forward).parameters
+    return {"cache" if "cache" in named else "past_key_values": past, "use_cache": True}
+
+
 def _run(model: LatentModel, x: Tensor, cache: Cache, **extra: Any) -> tuple[Tensor, Cache]:
     past: Any = DynamicCache()
     for layer, (k, v) in enumerate(cache):
         past.update(k, v, layer)
-    base = model.lm.base_model
-    extra[
-        "cache" if "cache" in inspect.signature(base.forward).parameters else "past_key_values"
-    ] = past
-    hidden = base(inputs_embeds=x, use_cache=True, **extra).last_hidden_state
+    hidden = model.lm.base_model(inputs_embeds=x, **_cache_argument(model, past), **extra)[0]
     return hidden, [(layer.keys, layer.values) for layer in past.layers]
 
 
@@ -93,7 +115,7 @@ def _patched(
 
 @torch.inference_mode()
 def batched(model: LatentModel, pairs: list[Pair], patches: list[Patch], rows: int = 64) -> Tensor:
-    """Log-probabilities, [patch, pair, candidate]."""
+    """Log-probabilities, [patch, pair, candidate]. The prompts must have one length."""
     chunks = []
     for chunk in (pairs[start : start + rows] for start in range(0, len(pairs), rows)):
         own, other = (
@@ -101,15 +123,50 @@ def batched(model: LatentModel, pairs: list[Pair], patches: list[Patch], rows: i
             for side in ("recipient", "oracle")
         )
         tree = AnswerTree(model, [list(pair.candidates.values()) for pair in chunk])
-        tail, (readers, tokens) = model.lm.get_input_embeddings()(tree.ids), tree.picks
-        mask = torch.nn.functional.pad(tree.visible, (0, 0, 1, 0))
-        mask = torch.nn.functional.pad(mask, (own[2] + model.steps, 0), value=True)
+        tail, (nodes, places) = model.lm.get_input_embeddings()(tree.ids), tree.picks
+        mask = F.pad(tree.visible, (0, 0, 1, 0))
+        mask = F.pad(mask, (own[2] + model.steps, 0), value=True)
         where = {"attention_mask": mask[:, None], "position_ids": mask.sum(-1) - 1}
         scores, each = [], torch.arange(len(chunk))[:, None, None]
+        tokens, readers = tree.wanted[each, nodes, places], (nodes - tree.root).clamp(min=0)
         for patch in patches:
             h, cache = _patched(model, own, other, patch)
             out, _ = _run(model, torch.cat([h, tail], 1), cache, **where)
             logp = model.lm.lm_head(out[:, tree.root + 1 :].contiguous()).float().log_softmax(-1)
-            scores.append((logp[each, readers, tokens] * (readers >= 0)).sum(-1))
+            scores.append((logp[each, readers, tokens] * (nodes >= 0)).sum(-1))
         chunks.append(torch.stack(scores))
     return torch.cat(chunks, 1).cpu()
+
+
+def soft_thinker(backbone: str, steps: int = 64) -> LatentModel:
+    """An instruct model that takes a fixed number of soft tokens, a cue, and writes four tokens."""
+    lm, tokenizer = pretrained(backbone)
+    cue = tuple(tokenizer("\nThe final answer is").input_ids)
+    text = Format((), cue, tokenizer.eos_token_id, prefix="", max_tokens=4)
+    return LatentModel(lm.requires_grad_(False), tokenizer.backend_tokenizer, text, steps, Soft())
+
+
+@torch.inference_mode()
+def soft_answers(model: LatentModel, questions: list[str]) -> list[str]:
+    """What a `soft_thinker` writes, from one left-padded batch."""
+    embed, head, end = model.lm.get_input_embeddings(), model.lm.lm_head, model.format.end
+    rows = [torch.tensor(model.prompt_ids(question)) for question in questions]
+    ids = nn.utils.rnn.pad_sequence(rows, True, -1, padding_side="left").to(model.device)
+    cache, mask = _cache_argument(model, DynamicCache()), ids[:, :0]
+
+    def feed(x: Tensor, real: Tensor | None = None) -> Tensor:
+        nonlocal mask
+        mask = torch.cat([mask, mask.new_ones(x.shape[:2]) if real is None else real], 1)
+        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -x.shape[1] :]
+        where = {"attention_mask": mask, "position_ids": positions}
+        return model.lm.base_model(inputs_embeds=x, **where, **cache)[0][:, -1:]
+
+    hidden = feed(embed(ids.clamp(min=0)), ids >= 0)
+    for _ in range(model.steps):
+        logits, top = head(hidden).topk(10)
+        hidden = feed(((logits / 0.6).softmax(-1)[..., None] * embed(top)).sum(-2))
+    ids, written = ids.new_tensor([model.format.closing] * len(rows)), []
+    for _ in range(model.format.max_tokens):
+        written.append(ids := head(feed(embed(ids))).argmax(-1))
+    lines = ([*line, end] for line in torch.cat(written, 1).tolist())
+    return [model.tokenizer.decode(line[: line.index(end)]) for line in lines]

@@ -1,98 +1,208 @@
-"""The engine against the batched baseline, on the three grids, in one run.
+"""The engine against the baseline and against itself, each comparison within one run.
 
-python benchmarks/engine.py [--backbone gpt2|llama] [--threads N] [--share 0.5]
+    python benchmarks/engine.py [PART ...] [--share 0.5] [--questions test.jsonl]
+
+grids       three grids of patches on GPT-2, against the baseline
+soft        64 questions and 64 soft tokens on SmolLM2-360M, against the baseline
+store       a GPT-2 verdict with room for 20 clean rollouts, against unlimited room
+candidates  1,000 four-token candidates, against 100
+llama       the three grids on SmolLM2-135M
+fused       the fused blocks, against the model's own
+bfloat16    its gain in speed over float32, and how often it changes a win
+
+scit's times include making its engine and packing its weights. The baseline's do not.
 """
 
 import argparse
+import random
 import statistics
 import time
 from collections.abc import Callable
-from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import baseline
+import numpy as np
 import pandas as pd
 import torch
-from baseline import GPT2, LLAMA, batched, grid, stock
 from transformers.pytorch_utils import Conv1D
 
-from scit.engine import interchange
-from scit.models import LatentModel
+import scit
+from scit.engine.requests import entry_bytes
+from scit.models import LatentModel, backbones
 from scit.models.kernels import PackedLinear
+from scit.models.scratch import scratch_model
+from scit.pair_files import read_questions
+
+TRAINED = Path(__file__).parents[1] / "data" / "codi-gpt2-arithmetic"
+GRIDS = ("segments", "localization", "heads")
+
+cli = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+cli.add_argument("parts", nargs="*", metavar="PART", help="default: all")
+cli.add_argument("--share", type=float, default=1, help="of each part's pairs or questions")
+cli.add_argument("--questions", help="a file of questions for `soft`, such as GSM8K's test set")
+cli.add_argument("--threads", type=int, default=torch.get_num_threads())
+cli.add_argument("--cpu-time", action="store_true", help="for a machine that is not idle")
+options = cli.parse_args()
+clock = time.process_time if options.cpu_time else time.perf_counter
 
 
-def matrix_rate() -> float:
-    """The best GFLOP/s that this machine reaches on a large float32 product."""
-    x, weight = torch.randn(1024, 768), torch.randn(3072, 768)
-    times = []
-    for layer in (PackedLinear(weight), partial(torch.nn.functional.linear, weight=weight)):
-        for _ in range(60):
-            began = time.perf_counter()
-            layer(x)
-            times.append(time.perf_counter() - began)
-    return 2 * x.numel() * len(weight) / min(times) / 1e9
+def some(count: int) -> int:
+    return max(round(options.share * count), 1)
 
 
-def measure(model: LatentModel, job: Callable[[], Any]) -> tuple[Any, float, float, float]:
-    """A job's result, its seconds, its linear layers' GFLOP, and scit's seconds in those."""
+def timed(job: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    began = clock()
+    return job(*arguments), clock() - began
+
+
+def counted(model: LatentModel, job: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:
+    """A job's result, its seconds, its linear layers' TFLOP, and scit's seconds in those."""
     work, inside, packed = [0], [0.0], PackedLinear.__call__
 
     def count(x: torch.Tensor, weight: torch.Tensor) -> None:
         work[0] += 2 * x.shape[:-1].numel() * weight.numel()
 
-    def counted(layer: PackedLinear, x: torch.Tensor, residual: Any = None) -> torch.Tensor:
+    def product(layer: PackedLinear, x: torch.Tensor, residual: Any = None) -> torch.Tensor:
         count(x, layer.weight)
-        began = time.perf_counter()
-        y = packed(layer, x, residual)
-        inside[0] += time.perf_counter() - began
+        y, seconds = timed(packed, layer, x, residual)
+        inside[0] += seconds
         return y
 
-    layers = (m for m in model.lm.modules() if isinstance(m, torch.nn.Linear | Conv1D))
-    hooks = [m.register_forward_pre_hook(lambda m, x: count(x[0], m.weight)) for m in layers]
-    with patch.object(PackedLinear, "__call__", counted):
-        began = time.perf_counter()
-        result, seconds = job(), time.perf_counter() - began
-    for hook in hooks:
-        hook.remove()
-    return result, seconds, work[0] / 1e9, inside[0]
+    layers = [m for m in model.lm.modules() if isinstance(m, torch.nn.Linear | Conv1D)]
+    for layer in (layer for layer in layers if "forward" in vars(layer)):  # the baseline's
+        layer._forward_pre_hooks.clear()
+        layer.register_forward_pre_hook(lambda module, given: count(given[0], module.weight))
+    with patch.object(PackedLinear, "__call__", product):
+        result, seconds = timed(job, model, *arguments)
+    return result, seconds, work[0] / 1e12, inside[0]
 
 
-def compare(model: LatentModel, name: str, share: float, peak: float) -> dict[str, Any]:
-    pairs, patches = grid(name, model)
-    pairs = pairs[: max(1, round(share * len(pairs)))]
-    theirs, slow, their_work, _ = measure(model, lambda: batched(model, pairs, patches))
-    rows, fast, work, inside = measure(model, lambda: interchange(model, pairs, patches))
-    ours = torch.tensor(rows[[f"logp_{label}" for label in pairs[0].candidates]].to_numpy())
-    difference = (ours - theirs.flatten(0, 1)).abs().max().item()
-    assert difference < 2e-3, f"the scores differ by {difference}"
-    return {
-        "grid": f"{name}, {len(patches)} x {len(pairs)}",
-        "baseline/s": len(rows) / slow,
-        "scit/s": len(rows) / fast,
-        "ratio": slow / fast,
-        "less work": their_work / work,
-        "baseline GFLOP/s": their_work / slow,
-        "scit GFLOP/s": work / fast,
-        "TFLOP": work / 1000,
-        "of peak": work / fast / peak,
-        "time in products": inside / fast,
-        "products of peak": work / inside / peak,
-        "largest difference": f"{difference:.0e}",
-    }
+def beside(theirs: tuple[Any, ...], ours: tuple[Any, ...]) -> dict[str, float]:
+    """`ceiling` is the ratio if all but scit's matrix products took no time."""
+    times = {"baseline s": theirs[1], "scit s": ours[1], "ratio": theirs[1] / ours[1]}
+    work = {"TFLOP": ours[2], "less arithmetic": theirs[2] / ours[2]}
+    return times | work | {"time in products": ours[3] / ours[1], "ceiling": theirs[1] / ours[3]}
+
+
+def show(title: str, rows: list[dict[str, Any]]) -> None:
+    print(
+        f"{title}\n{pd.DataFrame(rows).to_string(index=False, float_format='%.2f')}\n", flush=True
+    )
+
+
+def grids(backbone: str = baseline.GPT2) -> None:
+    model, rows = baseline.stock(backbone), []
+    plain = baseline.with_onednn(model)
+    pairs, patches = baseline.grid("segments", model)
+    baseline.batched(plain, pairs[:1], patches[:1]), scit.interchange(model, pairs[:1], patches[:1])
+    for name in GRIDS:
+        pairs, patches = baseline.grid(name, model)
+        pairs = pairs[: some(len(pairs))]
+        theirs = counted(plain, baseline.batched, pairs, patches)
+        ours = counted(model, scit.interchange, pairs, patches)
+        scores = ours[0][[f"logp_{label}" for label in pairs[0].candidates]].to_numpy()
+        difference = np.abs(scores - theirs[0].flatten(0, 1).numpy()).max()
+        assert difference < 2e-3, f"the scores differ by {difference}"
+        label = {"grid": f"{name}, {len(patches)} x {len(pairs)}"}
+        rows.append(label | beside(theirs, ours) | {"scores differ by": f"{difference:.0e}"})
+    mean = statistics.geometric_mean(row["ratio"] for row in rows)
+    show(f"{backbone}: the geometric mean of the ratios is {mean:.2f}", rows)
+
+
+def llama() -> None:
+    grids(baseline.LLAMA)
+
+
+def questions(count: int) -> list[str]:
+    """From the given file; or else made up, with about the lengths of GSM8K's."""
+    if options.questions:
+        return [problem.prompt for problem in read_questions(options.questions)[:count]]
+    rng, lengths = random.Random(0), statistics.NormalDist(4.0, 0.38)
+    names, things = ["Ann", "Bob", "Eve", "Tom", "Joy", "Max"], ["pens", "eggs", "cups", "hats"]
+
+    def fact() -> str:
+        return f"{rng.choice(names)} buys {rng.randint(10, 99)} {rng.choice(things)}."
+
+    tokens = np.exp([lengths.inv_cdf((place + 0.5) / count) for place in range(count)])
+    return [
+        " ".join(fact() for _ in range(round(n / 7) - 1)) + " How many are there?" for n in tokens
+    ]
+
+
+def soft() -> None:
+    model, asked = baseline.soft_thinker("HuggingFaceTB/SmolLM2-360M-Instruct"), questions(some(64))
+    theirs = counted(baseline.with_onednn(model), baseline.soft_answers, asked)
+    ours = counted(model, lambda model: scit.Engine(model).answer(asked))
+    same = sum(a == b for a, b in zip(theirs[0], ours[0], strict=True))
+    show(f"Soft tokens, {len(asked)} questions", [beside(theirs, ours) | {"same reply": same}])
+
+
+def store() -> None:
+    model, rows = scit.load(TRAINED), []
+    gate = scit.Thresholds(competence=0.5)  # so that a small share reaches every stage too
+    rollout = entry_bytes(model) * (
+        len(model.prompt_ids(scit.make_pairs("balls", 1)[0].source)) + 6
+    )
+    for room, size in {"unlimited": 2**40, "20 rollouts": 20 * rollout}.items():
+        engine = scit.Engine(model, store_bytes=size)
+        verdict, seconds = timed(
+            lambda e: scit.diagnose(e, "balls", some(128), thresholds=gate), engine
+        )
+        rows.append({"room": room, "s": seconds, "rolled out": engine.store.computed})
+        rows[-1] |= {"ratio": seconds / rows[0]["s"], "rows": len(verdict.rows)}
+    show(f"A GPT-2 verdict on {some(128)} pairs", rows)
+
+
+def candidates() -> None:
+    model, rng, rows = (
+        scratch_model(["a b"], context=512, largest_number=1200),
+        random.Random(0),
+        [],
+    )
+    patches = [scit.Patch(), scit.Patch(segment="prompt"), scit.Patch(component="v")]
+    for count, tokens in (100, 4), (1000, 4), (1000, 10):
+        labels = ["counterfactual", "recipient", *(f"d{i}" for i in range(count - 2))]
+        numbers = ([i, *rng.sample(range(999), tokens - 1)] for i in range(count))
+        answers = dict(zip(labels, (" ".join(map(str, row)) for row in numbers), strict=True))
+        pairs = [scit.Pair(f"a {k}", f"b {k}", answers) for k in range(2)]
+        seconds = min(timed(scit.interchange, model, pairs, patches)[1] for _ in range(3))
+        rows.append({"candidates": count, "tokens": tokens, "s": seconds})
+        rows[-1]["ratio"] = seconds / rows[0]["s"]
+    show("Many candidates", rows)
+
+
+def fused() -> None:
+    rows = []
+    for backbone in (baseline.GPT2, baseline.LLAMA):
+        model = baseline.stock(backbone)
+        pairs, patches = baseline.grid("localization", model)
+        request = pairs[: some(8)], patches
+        fast = timed(scit.Engine(model).interchange, *request)[1]
+        with patch.object(backbones, "can_fuse", lambda base: False):
+            slow = timed(scit.Engine(model).interchange, *request)[1]
+        rows.append({"model": backbone, "own s": slow, "fused s": fast, "ratio": slow / fast})
+    show("Fused blocks, on the localization grid", rows)
+
+
+def bfloat16() -> None:
+    models = [scit.load(TRAINED, dtype=dtype) for dtype in ("float32", "bfloat16")]
+    pairs, patches = baseline.grid("segments", models[0])
+    pairs = scit.make_pairs("balls", some(64), model=models[0])
+    (exact, slow), (rough, fast) = (timed(scit.interchange, m, pairs, patches) for m in models)
+    changed = exact["target_win"] != rough["target_win"]
+    row = {"float32 s": slow, "bfloat16 s": fast, "gain": slow / fast, "rows": len(exact)}
+    row |= {"wins changed": changed.sum(), "of those, near ties": rough["near_tie"][changed].sum()}
+    show(
+        "bfloat16", [row | {"mean margin error": (exact["margin"] - rough["margin"]).abs().mean()}]
+    )
 
 
 if __name__ == "__main__":
-    cli = argparse.ArgumentParser(description=__doc__)
-    cli.add_argument("--backbone", choices=["gpt2", "llama"], action="append")
-    cli.add_argument("--threads", type=int, default=torch.get_num_threads())
-    cli.add_argument("--share", type=float, default=1, help="of each grid's pairs")
-    options = cli.parse_args()
+    parts = {p.__name__: p for p in (grids, soft, store, candidates, llama, fused, bfloat16)}
+    if unknown := set(options.parts) - parts.keys():
+        cli.error(f"there is no part {unknown.pop()}; choose from {', '.join(parts)}")
     torch.set_num_threads(options.threads)
-    for family in options.backbone or ["gpt2", "llama"]:
-        latent, best = stock({"gpt2": GPT2, "llama": LLAMA}[family]), matrix_rate()
-        compare(latent, "segments", 0.02, best)  # warms both up
-        grids = ("segments", "localization", "heads")
-        table = pd.DataFrame([compare(latent, name, options.share, best) for name in grids])
-        print(f"{family}, {options.threads} threads, peak {best:.0f} GFLOP/s")
-        print(table.to_string(index=False, float_format="%.2f"))
-        print(f"geometric mean {statistics.geometric_mean(table['ratio']):.2f}\n", flush=True)
+    for part in options.parts or parts:
+        parts[part]()

@@ -1,6 +1,6 @@
 """Head ranking by gradient screen, against patching every head.
 
-    python benchmarks/heads.py
+    python benchmarks/heads.py [--pairs 4]
 
 Prints seconds, their ratio, and how many of the exact scan's best 8 heads the screen's best 8
 hold. "Cold" includes the clean rollouts, which both methods need; "warm" starts with them stored.
@@ -21,10 +21,11 @@ from scit.basics import data_path
 from scit.checkpoints import load
 from scit.engine import Engine
 from scit.heads import head_scan, rank_heads, sites_of
-from scit.locations import bundled_models
 from scit.models import LatentModel
 from scit.pairs import Pair, make_pairs
 from scit.patching import Patch
+
+BUNDLED = ("tiny-latent-tail", "tiny-natural", "tiny-prompt-prefix")
 
 
 def timed(work: Callable[[], Any]) -> tuple[Any, float]:
@@ -54,13 +55,17 @@ def compare(model: LatentModel, pairs: Sequence[Pair], carrier: Patch) -> pd.Dat
 def main() -> None:
     cli = argparse.ArgumentParser(description=__doc__)
     cli.add_argument("--backbone", default="openai-community/gpt2")
-    backbone = cli.parse_args().backbone
+    cli.add_argument("--pairs", type=int, default=16, help="up to 16")
+    options = cli.parse_args()
+    backbone, count = options.backbone, options.pairs
     model = replace(stock(backbone), name=backbone)
-    tables = [compare(model, grid("heads", model)[0], Patch(component="v"))]
-    for name in (data_path("codi-gpt2-arithmetic"), *bundled_models()):
+    tables = [compare(model, grid("heads", model)[0][:count], Patch(component="v"))]
+    for name in (data_path("codi-gpt2-arithmetic"), *BUNDLED):
         model = load(name)
         segment = "latent" if model.name in ("tiny-latent-tail", "tiny-natural") else "prompt"
-        tables.append(compare(model, make_pairs("balls", 16, model=model), Patch(segment=segment)))
+        tables.append(
+            compare(model, make_pairs("balls", count, model=model), Patch(segment=segment))
+        )
     print(pd.concat(tables).round(2).to_string(index=False))
 
 

@@ -1,9 +1,14 @@
 """Time to a verdict, how cost grows with the pairs, and every other feature.
 
-python benchmarks/verdict.py [quick] [known] [growth] [features] [large]
+python benchmarks/verdict.py [quick] [known] [growth] [features] [large] [--share 0.25]
+
+`--share` scales the pairs of `quick`, `growth` and `large`, and the large inputs of `features`.
 """
 
+import argparse
+import json
 import multiprocessing
+import random
 import resource
 import statistics
 import subprocess
@@ -19,12 +24,21 @@ from typing import Any
 import numpy as np
 
 import scit
-from scit.checkpoints.folders import empty_lm
-from scit.locations import bundled_models
+from scit.solution_graphs import graph_pairs
 from scit.stats import bootstrap
 
 POOLED = "balls+books+coins"
 NINE = [scit.Patch(None, s, c) for s in ("latent", "prompt", "full") for c in ("k", "v", "kv")]
+
+
+cli = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+cli.add_argument("parts", nargs="*", metavar="PART", help="default: all")
+cli.add_argument("--share", type=float, default=1)
+options = cli.parse_args()
+
+
+def some(count: int) -> int:
+    return max(round(options.share * count), 16)
 
 
 def seconds(job: Callable[[], Any]) -> float:
@@ -48,20 +62,23 @@ def three_ways(model: Any, seed: int) -> tuple[float, ...]:
     The whole grid is the staged run, plus those of the nine configurations that it skipped.
     """
     engine, found = scit.Engine(model), []
-    staged = seconds(lambda: found.append(scit.diagnose(engine, POOLED, 256, seed)))
-    skipped = [patch for patch in NINE if str(patch) not in set(found[0].rows["measure"])]
-    rest = seconds(partial(engine.interchange, scit.make_pairs(POOLED, 256, seed, model), skipped))
-    fast = seconds(lambda: found.append(scit.diagnose(model, POOLED, 256, seed, quick=True)))
+    staged = seconds(lambda: found.append(scit.diagnose(engine, POOLED, some(256), seed)))
+    skipped = [patch for patch in NINE if patch.key not in set(found[0].rows["key"])]
+    rest = seconds(
+        partial(engine.interchange, scit.make_pairs(POOLED, some(256), seed, model), skipped)
+    )
+    fast = seconds(lambda: found.append(scit.diagnose(model, POOLED, some(256), seed, quick=True)))
     calls = [(v.segment, v.needs_hidden, v.component, v.necessity, v.no_call_kind) for v in found]
     assert calls[0] == calls[1]
     return staged + rest, staged, fast, found[1].about["n_used"]
 
 
 def quick() -> None:
-    for name in (*bundled_models(), Path(__file__).parents[1] / "data" / "codi-gpt2-arithmetic"):
+    tiny = ("tiny-latent-tail", "tiny-natural", "tiny-prompt-prefix")
+    for name in (*tiny, Path(__file__).parents[1] / "data" / "codi-gpt2-arithmetic"):
         model = scit.load(name)
         scit.diagnose(model, POOLED, 4, 9, quick=True)
-        seeds = range(3 if name in bundled_models() else 1)
+        seeds = range(3 if name in tiny else 1)
         grid, staged, fast, used = np.mean([three_ways(model, seed) for seed in seeds], 0)
         print(f"{model.name}: nine {grid:.2f} s, staged {staged:.2f} s, quick {fast:.2f} s", end="")
         print(f" ({grid / staged:.1f}x, {grid / fast:.1f}x), on {used:.0f} pairs", flush=True)
@@ -88,38 +105,44 @@ def grown(count: int) -> tuple[float, ...]:
     engine, tables, before = scit.Engine(model, store_bytes=64 * 2**20), [], peak_megabytes()
     taken = seconds(lambda: tables.append(engine.interchange(pairs, NINE)))
     table = tables[0].memory_usage(deep=False).sum()
-    return taken, before, peak_megabytes(), table / 2**20, engine.store.kept.currsize / 2**20
+    return taken, before, peak_megabytes(), table / 2**20, engine.store.size / 2**20
 
 
 def growth() -> None:
-    for count in (1024, 10240):
+    for count in (some(1024), some(10240)):
         line = "{:,} pairs: {:.2f} s; MB before {:.0f}, peak {:.0f}, table {:.0f}, store {:.0f}"
         print(line.format(count, *in_a_new_process(grown, count)))
 
 
-def billion() -> tuple[float, float]:
-    import torch
-    from transformers import AutoConfig
+def word_problems(path: Path, count: int) -> Path:
+    """A made-up file in GSM8K's format."""
+    rng, lines = random.Random(0), []
+    for _ in range(count):
+        boxes, each, loose = rng.randint(2, 9), rng.randint(10, 30), rng.randint(31, 99)
+        question = f"Ann has {boxes} boxes of {each} pens, and {loose} more pens. How many in all?"
+        packed, total = boxes * each, boxes * each + loose
+        steps = f"<<{boxes}*{each}={packed}>>{packed}\n<<{packed}+{loose}={total}>>{total}"
+        lines.append(json.dumps({"question": question, "answer": f"{steps}\n#### {total}"}))
+    path.write_text("\n".join(lines), encoding="utf-8")
+    return path
 
-    from scit.locations import known_backbones
-    from scit.models import codi_projection
 
-    small, about = (
-        scit.load("tiny-latent-tail"),
-        known_backbones()["meta-llama/Llama-3.2-1B-Instruct"],
+def real_size(count: int) -> tuple[float, ...]:
+    model = scit.load(
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct", latent="soft", steps=32, dtype="float32"
     )
-    lm = empty_lm(AutoConfig.for_model(**about["config"]), torch.float32).requires_grad_(False)
-    for weight in lm.parameters():
-        weight.uniform_(-0.03, 0.03) if weight.ndim > 1 else weight.fill_(1)
-    model = scit.LatentModel(lm, small.tokenizer, small.format, 6, codi_projection(2048))
-    open_gate = scit.Thresholds(competence=0, teacher_forced=True)
-    return seconds(lambda: scit.diagnose(model, n=16, thresholds=open_gate)), peak_megabytes()
+    with tempfile.TemporaryDirectory() as folder:
+        pairs, _ = graph_pairs(
+            word_problems(Path(folder, "sums.jsonl"), 4 * count), 0, model, count
+        )
+    engine, open_gate = scit.Engine(model), scit.Thresholds(competence=0, teacher_forced=True)
+    taken = seconds(lambda: scit.diagnose(engine, pairs, thresholds=open_gate))
+    return len(pairs), taken, engine.store.computed, peak_megabytes()
 
 
 def large() -> None:
-    print(
-        "1B-shaped, staged, 16 pairs: {:.0f} s, peak {:.0f} MB".format(*in_a_new_process(billion))
-    )
+    line = "SmolLM2-1.7B, 32 soft tokens, {} pairs: {:.0f} s, {} rollouts, peak {:.0f} MB"
+    print(line.format(*in_a_new_process(real_size, some(16))))
 
 
 def features() -> None:
@@ -127,34 +150,47 @@ def features() -> None:
         program = Path(sys.executable).with_name("scit")
         return lambda: subprocess.run([program, *map(str, words)], check=True, capture_output=True)
 
-    model, patch, corrupt = scit.load(), [scit.Patch()], [scit.Patch(source="corruption")]
-    pairs, verdict = scit.make_pairs("coins", 1024), scit.diagnose(model, "coins")
+    model, chain, many = scit.load(), scit.load("tiny-chain"), some(1024)
+    patch, corrupt = [scit.Patch()], [scit.Patch(source="corruption")]
+    pairs, verdict = scit.make_pairs("coins", many), scit.diagnose(model, "coins")
+    full = scit.diagnose(model, "coins", 32, full=True)
     with tempfile.TemporaryDirectory() as name:
         out = Path(name)
         scit.save_result(verdict, out / "warm")
+        problems = word_problems(out / "sums.jsonl", many)
         jobs = {
             "scit --help": command("--help"),
             "scit list": command("list"),
             "scit run": command("run", "--out", out / "run"),
+            "scit run --solved": command("run", "--solved", "--out", out / "solved"),
             "scit run --full": command("run", "--full", "--out", out / "full"),
+            "scit usage": command("usage", "--model", "tiny-chain", "--out", out / "usage"),
+            "scit trace": command("trace", "--model", "tiny-chain", "--out", out / "trace"),
             "scit grid smoke": command("grid", "smoke", "--out", out / "grid"),
             "scit grid smoke, finished": command("grid", "smoke", "--out", out / "grid"),
             "load the default model": scit.load,
-            "make 1,024 pairs": lambda: scit.make_pairs("books", 1024, model=model),
-            "diagnose, 16 pairs": lambda: scit.diagnose(model, "books", 16),
-            "diagnose, 1,024 pairs": lambda: scit.diagnose(model, "books", 1024),
-            "corrupt 1,024 pairs": lambda: scit.interchange(model, pairs, corrupt),
-            "decode 1,024 pairs": lambda: scit.decode(model, pairs, patch),
-            "sample 1,024 pairs 5 times": lambda: scit.decode(model, pairs, patch, scit.Sampling()),
+            f"make {many} pairs": lambda: scit.make_pairs("books", many, model=model),
+            f"pairs from {many} word problems": lambda: graph_pairs(problems),
+            f"corrupt {many} pairs": lambda: scit.interchange(model, pairs, corrupt),
+            f"decode {many} pairs": lambda: scit.decode(model, pairs, patch),
+            "sample them 5 times": lambda: scit.decode(model, pairs, patch, scit.Sampling()),
             "bootstrap 10,000 values": lambda: bootstrap(np.arange(10_000)),
             "write a result and its report": lambda: scit.save_result(verdict, out / "report"),
+            "the same, with the battery": lambda: scit.save_result(full, out / "battery"),
             "train 100 updates": lambda: scit.train("tiny-latent-tail", out / "model", updates=100),
         }
+        for n in (32, many):
+            jobs[f"diagnose, {n} pairs"] = partial(scit.diagnose, model, "books", n)
+            jobs[f"diagnose, {n} solved"] = partial(scit.diagnose, model, "books", n, solved=True)
+            jobs[f"usage, {n} problems"] = partial(scit.usage, chain, n=n)
+            jobs[f"trace, {n} pairs"] = partial(scit.trace, chain, n=n)
         for label, job in jobs.items():
             print(f"{label}: {seconds(job):.2f} s", flush=True)
 
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (quick, known, growth, features, large)}
-    for part in sys.argv[1:] or parts:
+    if unknown := set(options.parts) - parts.keys():
+        cli.error(f"there is no part {unknown.pop()}; choose from {', '.join(parts)}")
+    for part in options.parts or parts:
         parts[part]()

@@ -25,6 +25,7 @@ from scit.engine.readings import (
     ARRAYS,
     as_dataset,
     attention_pass,
+    check_recording,
     entries_pass,
     gradients_pass,
     record_pass,
@@ -88,8 +89,12 @@ def _run(
     answers: _Answers,
     write: bool | Sampling,
     skip: bool = False,
+    scored: bool = True,
 ) -> _Found:
-    """Score the answers under every patch, and write greedy or sampled replies if asked."""
+    """Score the answers under every patch, and write greedy or sampled replies if asked.
+
+    Answers that are not `scored` are only a tree for greedy decoding to follow.
+    """
     model, samples = sweeper.model, write.samples if isinstance(write, Sampling) else 1
     if not pairs or not patches:
         check_sweep(model, pairs, patches)
@@ -97,7 +102,7 @@ def _run(
     asked = {(index, name): answers(index, name) for index in range(len(pairs)) for name in sources}
     count, (columns, tokens) = max(map(len, asked.values())), tree_columns(model, [*asked.values()])
     longest = (tokens - len(model.lead_ids())) // max(columns, 1)
-    check_sweep(model, pairs, patches, count and len(model.tokens(model.format.prefix)) + longest)
+    check_sweep(model, pairs, patches, (len(model.tokens(model.format.prefix)) + longest) * scored)
     shape = len(patches), len(pairs)
     logp, texts = np.full((*shape, count), np.nan, np.float32), np.empty((*shape, samples), object)
     found, decode = (
@@ -136,15 +141,15 @@ def _file(
 ) -> None:
     """Put one pass's results in their places."""
     copies = list(map(len, one.patches))
-    places = np.ix_([patch for owners in one.patches for patch in owners], one.pairs)
-    found.facts[:, *places] = one.facts()[:, None]
+    patches, pairs = np.ix_([patch for owners in one.patches for patch in owners], one.pairs)
+    found.facts[:, patches, pairs] = one.facts()[:, None]
     if scores is not None:
         real = np.arange(scores.shape[-1]) < np.array([[len(row)] for row in answers])
         values = np.where(real, scores.cpu().numpy(), np.nan)
-        found.logp[*places, : scores.shape[-1]] = values.repeat(copies, 0)
+        found.logp[patches, pairs, : scores.shape[-1]] = values.repeat(copies, 0)
     if texts:
         written = np.array(texts, object).reshape(len(copies), -1, len(one.pairs))
-        found.texts[places] = written.swapaxes(1, 2).repeat(copies, 0)
+        found.texts[patches, pairs] = written.swapaxes(1, 2).repeat(copies, 0)
 
 # %% ../../nbs/4_engine/30_engine.ipynb #by-label
 def _by_label(
@@ -192,9 +197,14 @@ def _decode(
     sweeper: Sweeper, pairs: list[Pair], patches: list[Patch], sampling: Sampling | None
 ) -> pd.DataFrame:
     def likely(index: int, source: str) -> list[str]:
-        return [] if sampling else [pairs[index].get(name).answer for name in ("recipient", source)]
+        answers = [pairs[index].get(name).answer for name in ("recipient", source)]
+        try:
+            short = [a for a in answers if len(sweeper.model.answer_ids(a)) <= 16]
+        except InputError:  # an answer that the model cannot spell, and so will not write
+            return []
+        return [] if sampling else short
 
-    found = _run(sweeper, pairs, patches, likely, sampling or True)
+    found = _run(sweeper, pairs, patches, likely, sampling or True, scored=False)
     table, samples = frame(patches, found.facts), found.texts.shape[-1]
     table = table.take(table.index.repeat(samples)).reset_index(drop=True)
     table = table.assign(sample=table.index % samples, text=found.texts.ravel())
@@ -235,7 +245,8 @@ def _skips(past_stop: PastStop) -> bool:
 
 
 def _as_pairs(pairs: Sequence[Pair], patches: Sequence[Patch]) -> tuple[list[Pair], list[Patch]]:
-    pairs, patches = [pairs] if isinstance(pairs, Pair) else list(pairs), as_patches(patches)
+    given: Any = pairs
+    pairs, patches = [given] if isinstance(given, Pair) else list(given), as_patches(patches)
     if not pairs or not patches:
         raise InputError("There is nothing to run; give at least one pair and one patch.")
     if not all(isinstance(pair, Pair) for pair in pairs):
@@ -306,7 +317,7 @@ class Engine:
     ) -> pd.DataFrame:
         """The greedy `text` and the `stop`, for each `patch` and `pair`."""
         cases, patches = as_cases(cases), as_patches(patches)
-        found = _run(self._fresh(), cases, patches, lambda *_: (), True, _skips(past_stop))
+        found = _run(self._fresh(), cases, patches, lambda *_: (), True, _skips(past_stop), False)
         patch, pair = np.indices(found.facts.shape[1:]).reshape(2, -1)
         stop, text = found.facts[0].ravel(), found.texts.ravel()
         return pd.DataFrame({"patch": patch, "pair": pair, "stop": stop, "text": text})
@@ -406,9 +417,8 @@ def _record(
     sweeper: Sweeper, cases: Sequence[Prompts], patch: Patch, what: Sequence[str], skip: bool
 ) -> Any:
     what = [what] if isinstance(what, str) else what
-    if unknown := [name for name in what if name not in ARRAYS]:
-        raise InputError(f"There is no array {unknown[0]!r}; choose from {', '.join(ARRAYS)}.")
     check_sweep(sweeper.model, cases, [patch])
+    check_recording(sweeper.model, cases, what)
     passes = sweeper.sweep(cases, [patch], 1, lambda one: record_pass(one, what), skip, "play")
     found = {index: arrays for some in passes for index, arrays in some.items()}
     questions = [case.get("recipient").text for case in cases]
@@ -417,7 +427,7 @@ def _record(
 # %% ../../nbs/4_engine/30_engine.ipynb #stops
 def _stops(sweeper: Sweeper, cases: Sequence[Prompts]) -> NDArray[Any]:
     check_sweep(sweeper.model, cases, [CLEAN])
-    prompts, stops = [case.get("recipient").text for case in cases], {}
+    prompts, stops = [case.get("recipient").text for case in cases], dict[str, int]()
 
     def work(rows: list[int]) -> dict[str, int]:
         return {p: clean.stop for p, clean in sweeper.store.fetch(prompts[i] for i in rows).items()}

@@ -74,17 +74,19 @@ class Shelf:
 
     def __init__(self, capacity: int) -> None:
         self.capacity, self.end = capacity, 0
-        self.places: dict[str, tuple[int, Clean]] = {}  # the offset, and the shapes
+        self.places = OrderedDict[str, tuple[int, Clean]]()  # the offset, and the shapes
         self.file: Any = None
 
     def put(self, clean: Clean) -> None:
         if clean.question in self.places or clean.size > self.capacity:
             return
         start = self.end if self.end + clean.size <= self.capacity else 0
-        self.end = start + clean.size
-        for prompt, (offset, old) in list(self.places.items()):
-            if offset < self.end and start < offset + old.size:
-                del self.places[prompt]
+        behind, self.end = self.end, start + clean.size
+        while self.places:  # oldest first: what is about to be overwritten, or passed over
+            oldest, (offset, _) = next(iter(self.places.items()))
+            if not (start <= offset < self.end or start < behind <= offset):
+                break
+            del self.places[oldest]
         with suppress(OSError):
             if self.file is None:
                 self.file = tempfile.TemporaryFile()  # noqa: SIM115  (closed with the shelf)

@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 
 from ..basics import InputError, progress
 from .requests import Budget, Prompts, source_name, source_of
-from .requests import check_sweep as check_sweep
 from .splicing import Plan, Splice, plan, prompt_spans, resume
 from .staging import Part, first_step, play
 from .store import Clean, Store, mean_rollout, stack

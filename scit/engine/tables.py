@@ -43,8 +43,8 @@ _PATCH_COLUMNS: dict[str, Any] = {
 
 def frame(patches: Sequence[Patch], facts: NDArray[Any]) -> pd.DataFrame:
     """`facts` is [stop, source's stop or unequal lengths, patch, pair]."""
-    stops, source_stops, differ = facts
-    patch, pair = np.indices(stops.shape).reshape(2, -1)
+    stops, source_stops, differ = facts[0], facts[1], facts[2]
+    patch, pair = np.divmod(np.arange(stops.size), stops.shape[1])
     distinct, places = np.unique(stops.ravel(), return_inverse=True)
     by_stop = np.array([[first_step(p.parts[0], int(stop)) for stop in distinct] for p in patches])
     sourced = np.array([[any(part.segment or part.hidden for part in p.parts)] for p in patches])

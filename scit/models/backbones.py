@@ -136,7 +136,7 @@ class OwnStack:
             (vars(c), "_attn_implementation_internal", "scit") for c in configs.values()
         ]
         self.sliding = [
-            k == "sliding_attention" for k in getattr(base.config, "layer_types", 0) or ()
+            k == "sliding_attention" for k in getattr(base.config, "layer_types", None) or ()
         ]
 
     def __call__(self, x: Tensor, positions: Tensor, route: Route) -> Tensor:
@@ -333,6 +333,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, rule: Rule) 
         )
     k, v = (part.repeat_interleave(q.shape[1] // part.shape[1], 1) for part in (k, v))
     scores = torch.tanh(q @ k.mT * (rule.scale / rule.cap)) * rule.cap
+    assert bias is not None
     return (scores + bias).softmax(-1).to(v.dtype) @ v
 
 # %% ../../nbs/3_models/10_backbones.ipynb #our-scores

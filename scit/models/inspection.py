@@ -25,9 +25,10 @@ def _foreign(code: Any) -> bool:
     return library not in ("torch", "transformers", "peft")
 
 
-def _hooks(module: Any) -> list[Any]:
-    hooks = chain(module._forward_pre_hooks.values(), module._forward_hooks.values())
-    return [hook for hook in hooks if "transformers." not in getattr(hook, "__module__", "")]
+def _hooks(module: Any) -> list[int]:
+    """The numbers of a module's hooks. PyTorch never uses one twice."""
+    hooks = (module._forward_pre_hooks | module._forward_hooks).items()
+    return [n for n, hook in hooks if "transformers." not in getattr(hook, "__module__", "")]
 
 
 def modifications(model: nn.Module, recurse: bool = True) -> Iterator[str]:
@@ -51,9 +52,13 @@ def _is_plain(value: Any) -> bool:
 
 
 def _code_and_settings(module: nn.Module) -> tuple[Any, ...]:
-    code = type(module), type(module).forward, vars(module).get("forward"), *_hooks(module)
+    code = type(module), type(module).forward, vars(module).get("forward")
     public = ((name, value) for name, value in vars(module).items() if name not in _HOUSEKEEPING)
-    return *map(id, code), *(setting for setting in public if _is_plain(setting[1]))
+    return (
+        *map(id, code),
+        *_hooks(module),
+        *(setting for setting in public if _is_plain(setting[1])),
+    )
 
 
 _HOUSEKEEPING = {*vars(nn.Module()), "_is_hf_initialized", "_output_capturing_hooks_installed"}

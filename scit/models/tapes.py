@@ -93,7 +93,7 @@ def advance(
             latents[live, fed] = tap(-1, latents[live, fed], rows, tape.lengths[rows])
         hidden = tape.feed(latents[live, fed], rows, tap)
         entries[rows] += 1
-        asked = [state.questions[row] for row in rows] if state.questions else ()
+        asked = [state.questions[row] for row in rows.tolist()] if state.questions else ()
         if until is None and model.stop:
             before = latents[live, : entries[rows[0]]]
             latent, done = model.think_or_stop(hidden, before, asked, backbone.logits)

@@ -40,10 +40,11 @@ def _spelled(start: int, **operations: str) -> Values:
 
 def _chain_wordings(depth: int) -> dict[str, str]:
     def listed(clause: str, between: str) -> str:
-        clauses = (f"<op_{k}>{clause.replace('#', str(k))}</op_{k}>" for k in range(1, depth + 1))
+        clauses = (clause.replace("#", str(k)) for k in range(1, depth + 1))
         return f"<operations>{between.join(clauses)}</operations>"
 
-    words, code = listed("{verb_#} {operand_#}", ", "), listed("x {sign_#}= {operand_#}", "; ")
+    words = listed("<op#>{verb_#} {operand_#}</op#>", ", ")
+    code = listed("<op#>x {sign_#}= {operand_#}</op#>", "; ")
     return {
         "compact": question("{start} " + listed("{op#}", " "), "Modulo 13?"),
         "words": question(f"Take {{start}}, {words}.", "What is the result modulo 13?"),

@@ -12,7 +12,6 @@ parameters:
 axes:
   setting:
     CODI: {objective: codi}
-    SIM-CoT: {objective: simcot}
     Coconut: {objective: coconut}
     CODI, 12 latents: {steps: 12}
     CODI, 16 latents: {steps: 16}

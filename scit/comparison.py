@@ -96,7 +96,7 @@ def _matched(result: Result, baseline: Result) -> pd.Series:
         same = result.about["pairs_hash"] == baseline.about["pairs_hash"]
         numbers = range(result.about["n"] if same else 0)
         return pd.Series(numbers, numbers, dtype=int)
-    texts = [name for name in ("recipient", "source") if name in result.pairs]
+    texts = ["recipient"] if result.kind == "usage" else ["recipient", "source"]
     mine, theirs = (one.drop_duplicates(texts) for one in (result.pairs, baseline.pairs))
     both = mine.merge(theirs, on=texts, suffixes=("", "_baseline"))
     return both.set_index("pair_baseline")["pair"]

@@ -10,6 +10,7 @@ import pytest
 import scit
 from scit.collect import collect
 from scit.grid.cells import Cell, scratch_folder, store, write_manifest
+from scit.mechanism.wired import RELAY, mix_chain, wire
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on the PATH")
@@ -29,7 +30,7 @@ def natural():
 @pytest.fixture(scope="module")
 def pages(natural, tmp_path_factory):
     """A grid with long labels, its cell with a no-call, a result of 0.1.0, a usage and a trace."""
-    out, model = tmp_path_factory.mktemp("pages"), scit.load("tiny-latent-tail")
+    out, model = tmp_path_factory.mktemp("pages"), wire(RELAY)
     axes = {"model": "a/long/path/to/some/checkpoint-2000" + ATTACK, "task": "balls[holdout=0.5]"}
     folder = out / "grid" / "cells"
     cells = [Cell("carrier", axes | {"seed": i}, {}, {}, f"{i}", folder / f"{i}") for i in (0, 1)]
@@ -43,8 +44,8 @@ def pages(natural, tmp_path_factory):
         "no call": folder / "0" / "report.html",
         "notebook": out / "grid" / "notebooks" / "0.html",
         "stored": scit.save_result(scit.read_result(FIXTURES / "result-v1"), out / "stored"),
-        "usage": scit.save_result(scit.usage(model, "balls", n=16), out / "usage"),
-        "trace": scit.save_result(scit.trace(model, "balls", n=16), out / "trace"),
+        "usage": scit.save_result(scit.usage(model, mix_chain, n=16), out / "usage"),
+        "trace": scit.save_result(scit.trace(model, mix_chain, n=32), out / "trace"),
     }
 
 

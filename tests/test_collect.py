@@ -1,5 +1,6 @@
 """Collecting grids, whose cells are copies of a stored result so that no model is run."""
 
+import base64
 import json
 import os
 import re
@@ -22,7 +23,9 @@ from scit.collect import check_out, collect, gather
 from scit.grid import Grid, plan, read_cells, read_grid, run_grid
 from scit.grid.cells import Cell, folder_name, scratch_folder, store, write_manifest
 from scit.grid.report import grid_summary
+from scit.mechanism.wired import RELAY, mix_chain, wire
 from scit.results import read_result, write_table
+from scit.results.pages import Report
 
 STORED = Path(__file__).parent / "fixtures" / "result-v1"
 
@@ -131,6 +134,17 @@ def test_own_tables_are_stacked_and_stale_ones_removed(tmp_path):
     assert set(tables_in(tmp_path)) == {"verdicts.csv", "verdicts.md", "verdicts.tex", "notes.csv"}
 
 
+def test_a_grid_of_an_experiment_draws_its_cells_side_by_side(tmp_path):
+    def fill(folder):
+        shutil.copy(STORED / "tables" / "windows.parquet", folder)
+
+    make_grid(tmp_path, [({"model": "a"}, fill), ({"model": "b"}, fill), ({"model": "c"}, "broke")])
+    page = collect(tmp_path).read_text()
+    assert "2 of 3 cells of carrier ran" in page and 'href="figures/windows.pdf"' in page
+    image = base64.b64decode(re.findall('base64,([^"]*)', page)[0]).decode()
+    assert ">a</text>" in image and ">b</text>" in image
+
+
 def test_another_commands_report_is_kept(tmp_path):
     with pytest.raises(InputError, match="No grid has run"):
         collect(tmp_path)
@@ -188,9 +202,11 @@ def test_the_finding_names_the_axis_that_the_call_follows(tmp_path):
     assert "follows" not in str(grid_summary(gather(tmp_path / "mixed").entries, {}).answer)
 
 
-def test_usage_traces_and_solved_verdicts_are_collected(tmp_path):
+def test_usage_traces_and_solved_verdicts_are_collected(tmp_path, monkeypatch):
+    monkeypatch.setattr("scit.results.report.report_of", lambda one: Report("", one.summary()))
     model = scit.load("tiny-latent-tail")
-    used, traced = scit.usage(model, "balls", n=32), scit.trace(model, "balls", n=16)
+    used = scit.usage(model, "balls", n=32, steps=False)
+    traced = scit.trace(wire(RELAY), mix_chain, n=32, details=False)
     solved = scit.diagnose(model, "balls", n=16, solved=True)
 
     def saved(one):
@@ -206,6 +222,20 @@ def test_usage_traces_and_solved_verdicts_are_collected(tmp_path):
     assert "pairs" not in tables and not any(name.startswith("figures") for name in tables)
     for cell, one in zip(read_cells(tmp_path), (used, traced, solved), strict=True):
         assert repr(read_result(cell.folder)) == repr(one)
+        scit.save_result(one, again := tmp_path / one.kind)
+        scit.save_result(read_result(again), again)  # The same result may be saved twice.
+    lower = {name: table.assign(rate=0.0) for name, table in used.tables.items()}
+    for other, reason in (
+        (replace(used, tables=lower), "other scores"),
+        (traced, "another command"),
+    ):
+        with pytest.raises(InputError, match=reason):
+            scit.save_result(other, tmp_path / "usage")
+    scit.save_result(traced, tmp_path / "usage", overwrite=True)
+    assert not [*tmp_path.glob("usage/usage.json"), *tmp_path.glob("usage/tables/replacements.*")]
+    make_grid(tmp_path / "one kind", [({"seed": seed}, saved(used)) for seed in (0, 1)])
+    assert "in 2 of 2 cells" in collect(tmp_path / "one kind").read_text()
+    assert "No latents" in (tmp_path / "one kind" / "summary.tex").read_text()
 
 
 COPY = f"""

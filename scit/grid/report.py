@@ -18,7 +18,7 @@ from ..comparison import cell_name
 from .tables import CAPTIONS, Entry
 from ..plots.style import Exhibit
 from ..results.pages import Report, Section
-from ..results.report import paper_terms, table_exhibit
+from ..results.report import figure_terms, table_exhibit
 from ..rules.records import Sentence, Summary
 
 # %% ../../nbs/9_grids/44_grid_report.ipynb #headline
@@ -254,6 +254,6 @@ def grid_report(
         grid_summary(entries, changes),
         sections=sections,
         failed=dict([(c.label, str(c.error)) for c in cells if c.status == "failed"][:100]),
-        terms=paper_terms() if judged or any(one.figure for one in exhibits) else {},
+        terms=figure_terms() if judged or any(one.figure for one in exhibits) else {},
         settings=_settings(entries),
     )

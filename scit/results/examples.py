@@ -65,10 +65,12 @@ class Browser(NamedTuple):
     cards: list[dict[str, Any]]
 
 
-def browser(pairs: pd.DataFrame, examples: pd.DataFrame, headings: tuple[str, str]) -> Browser:
+def browser(
+    pairs: pd.DataFrame, examples: pd.DataFrame, headings: tuple[str, str], unit: str = "pair"
+) -> Browser:
     """A browser of `examples`. `headings` go above the prompts `recipient` and `source`."""
     counts = examples.groupby("patch", sort=False)["hit"].agg(["sum", "size"])
-    total, unit = examples["pair"].nunique(), "Pair" if "source" in pairs else "Problem"
+    total = examples["pair"].nunique()
     examples = examples[examples["pair"].isin(pairs["pair"])]
     size = pairs.head(50).map(lambda text: len(_cut(text, 3000))).sum(axis=1).mean()
     room = int(MAX_CHARACTERS / (size + 170 * len(counts)))
@@ -81,7 +83,7 @@ def browser(pairs: pd.DataFrame, examples: pd.DataFrame, headings: tuple[str, st
     listed: Any = pairs[pairs["pair"].isin(shown)].to_dict("records")
     cards = [_card(pair, rows[pair["pair"]], headings) for pair in listed]
     patches = list(zip(counts.index, counts["sum"], counts["size"], strict=True))
-    return Browser(unit, _note(unit.lower(), len(shown), len(pairs), total), patches, cards)
+    return Browser(unit.capitalize(), _note(unit, len(shown), len(pairs), total), patches, cards)
 
 # %% ../../nbs/8_results/28_examples.ipynb #note
 def _note(unit: str, shown: int, stored: int, total: int) -> str:

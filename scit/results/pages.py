@@ -87,7 +87,7 @@ def _is_wide(exhibit: Exhibit) -> bool:
     if exhibit.figure:
         return exhibit.figure.get_figwidth() > 6.7
     assert exhibit.table is not None
-    if len(exhibit.table) >= 8 or exhibit.links:
+    if len(exhibit.table) > 16 or exhibit.links:
         return True
     return bool((with_intervals(exhibit.table).map(as_text).map(len).max() + 3).sum() > 80)
 

@@ -35,7 +35,8 @@ def copy_chapters(pages: Path) -> None:
     for path in ROOT.glob("nbs/[!._]*/*.ipynb"):
         notebook = nbformat.read(path, 4)
         for cell in notebook.cells:
-            cell.source = re.sub(r"(?m)^#\| (export|default_exp).*\n?", "", cell.source)
+            plain = re.sub(r"(?m)^#\| (export|default_exp).*\n?", "", cell.source)
+            cell.source = plain.replace("README.md)", "index.md)")
         notebook.cells = [cell for cell in notebook.cells if cell.source.strip()]
         (copy := pages / path.relative_to(ROOT)).parent.mkdir(parents=True, exist_ok=True)
         nbformat.write(notebook, copy)
@@ -43,7 +44,7 @@ def copy_chapters(pages: Path) -> None:
 
 def copy_manual(pages: Path) -> None:
     (pages / "docs").mkdir()
-    for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+    for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("nbs/*/*.md")]:
         title, _, text = path.read_text(encoding="utf-8").partition("\n")
         name = path.relative_to(ROOT).as_posix().replace("README", "index")
         text = f'---\ntitle: "{title.lstrip("# ")}"\n---\n{text.replace("README.md", "index.md")}'
@@ -80,11 +81,11 @@ def write_reference(pages: Path) -> None:
 
 def write_sidebar(pages: Path) -> None:
     def section(title: str, pattern: str) -> dict[str, object]:
-        paths = sorted(pages.glob(pattern))
+        paths = sorted(pages.glob(pattern), key=lambda path: (path.stem != "index", path))
         return {"section": title, "contents": [p.relative_to(pages).as_posix() for p in paths]}
 
     folders = sorted(path.name for path in (pages / "nbs").iterdir())
-    book = [section(name.split("_")[-1].capitalize(), f"nbs/{name}/*.ipynb") for name in folders]
+    book = [section(name.split("_")[-1].capitalize(), f"nbs/{name}/*.*") for name in folders]
     contents = ["index.md", book[0], section("Manual", "docs/*.md"), "api.ipynb", *book[1:]]
     sidebar = {"contents": [*contents, "CHANGELOG.md"], "collapse-level": 1}
     YAML().dump({"website": {"sidebar": sidebar}}, pages / "sidebar.yml")

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import nbformat
 import pytest
 
 from scit.cli import main
@@ -53,3 +54,16 @@ def test_links_lead_to_a_file_and_a_heading(page):
         assert target.exists(), file
         headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("folder", sorted(ROOT.glob("nbs/[!._]*/")), ids=lambda path: path.name)
+def test_a_folders_opening_page_leads_to_every_chapter_and_no_link_is_broken(folder):
+    pages = {path: path.read_text("utf-8") for path in folder.glob("*.md")}
+    for path in sorted(folder.glob("*.ipynb")):
+        cells = nbformat.read(path, 4).cells
+        pages[path] = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
+    opening, *chapters = pages
+    assert not [path.name for path in chapters if f"({path.name})" not in pages[opening]]
+    for page, text in pages.items():
+        for file in re.findall(r"\]\((?!http)([^)#\s]+\.(?:ipynb|md|py))[^)]*\)", text):
+            assert (folder / file).exists(), f"{page.name} links to {file}"

@@ -22,7 +22,6 @@ from ..basics import InputError, replacing, settle
 from .adapters import Stored, Tensors, split, unwrapped
 from .base_models import Base, base_in, make_config, named_base, quiet_transformers
 from .building import build, fill, plan, weights_of
-from .building import empty_lm as empty_lm
 from .published import survey
 from .weights import Weights
 from ..locations import Location, locate_backbone, weight_files

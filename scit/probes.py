@@ -31,7 +31,7 @@ from scit.engine.summaries import (
 from .heads import sites_in
 from .localization import named_groups
 from .pairs import Pair, Source
-from .pairs.sources import canonical
+from .pairs.answers import canonical
 from .patching import Patch
 
 # %% ../nbs/6_battery/35_probes.ipynb #mean-entries

@@ -238,8 +238,8 @@ def test_truncation_matches_a_model_with_fewer_steps():
 
 
 def test_truncation_is_greedy_accuracy_and_says_so():
-    engine, pairs, _ = bundled("tiny-latent-tail")
-    table = truncation(engine, pairs)
+    engine, pairs, _ = bundled("tiny-natural")
+    table = truncation(engine, pairs, points=2)
     row, shorter = table.iloc[0], Engine(replace(engine.model, steps=0))
     assert row["rate"] == shorter.decode(pairs, [Patch(segment=None)])["recipient_win"].mean()
     assert row["rate"] < row["scored"] and set(table["rate_kind"]) == {"greedy"}

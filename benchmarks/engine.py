@@ -7,7 +7,7 @@ soft        64 questions and 64 soft tokens on SmolLM2-360M, against the baselin
 store       a GPT-2 verdict with room for 20 clean rollouts, against unlimited room
 candidates  1,000 four-token candidates, against 100
 llama       the three grids on SmolLM2-135M
-fused       the fused blocks, against the model's own
+fused       the fused GPT-2 block, against the model's own
 bfloat16    its gain in speed over float32, and how often it changes a win
 
 scit's times include making its engine and packing its weights. The baseline's do not.
@@ -174,16 +174,13 @@ def candidates() -> None:
 
 
 def fused() -> None:
-    rows = []
-    for backbone in (baseline.GPT2, baseline.LLAMA):
-        model = baseline.stock(backbone)
-        pairs, patches = baseline.grid("localization", model)
-        request = pairs[: some(8)], patches
-        fast = timed(scit.Engine(model).interchange, *request)[1]
-        with patch.object(backbones, "can_fuse", lambda base: False):
-            slow = timed(scit.Engine(model).interchange, *request)[1]
-        rows.append({"model": backbone, "own s": slow, "fused s": fast, "ratio": slow / fast})
-    show("Fused blocks, on the localization grid", rows)
+    model, seconds = baseline.stock(baseline.GPT2), {}
+    pairs, patches = baseline.grid("localization", model)
+    scit.interchange(model, pairs[:1], patches[:1])
+    for name, allowed in {"own s": lambda base: False, "fused s": backbones.can_fuse}.items():
+        with patch.object(backbones, "can_fuse", allowed):
+            seconds[name] = timed(scit.interchange, model, pairs[: some(16)], patches)[1]
+    show("GPT-2's blocks", [seconds | {"ratio": seconds["own s"] / seconds["fused s"]}])
 
 
 def bfloat16() -> None:

@@ -2,8 +2,10 @@
 
 import copy
 import random
+import re
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -523,6 +525,14 @@ def test_the_full_cache_and_h_give_the_sources_rollout(family):
     assert np.abs(logp(interchange(model, PAIRS, patches), PAIRS) - theirs).max() < 1e-3
 
 
+def test_prompts_that_are_read_in_several_parts_get_their_own_rollouts():
+    model, prompts = tiny("gpt2"), [f"{n} " + "Alice has balls . " * (n % 60) for n in range(100)]
+    prompts = [f"{lead} {prompt}" for lead in range(7) for prompt in prompts]
+    together, alone = Engine(model).states(prompts), Engine(model).states(prompts[::97])
+    assert together.prompt_lengths.sum() > 2**21 // model.width
+    torch.testing.assert_close(together.latents[::97], alone.latents, atol=2e-3, rtol=0)
+
+
 @pytest.mark.parametrize("family", ["gpt2", "qwen3"])
 def test_batch_size_order_padding_and_eviction_change_nothing(family):
     model, rng, pairs = tiny(family, digits=True), random.Random(2), ragged()
@@ -662,3 +672,11 @@ def test_the_provided_stopping_rule_stops_where_the_latents_settle():
     model = replace(tiny("gpt2"), stop=Settled(moved.mean().item(), minimum=2))
     stops = interchange(model, PAIRS, [CLEAN])["stop"]
     assert (stops == 2).tolist() == (moved < moved.mean()).tolist()
+
+
+def test_the_manual_page_on_patches_runs(capsys):
+    page, names = Path(__file__).parents[1] / "docs" / "patches.md", {}
+    for block in re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S):
+        exec(block, names)
+    assert names["inside"]["residuals"].dims == ("prompt", "latent", "depth", "width")
+    assert names["rows"]["label"].nunique() == 2 and "decoded_win" in capsys.readouterr().out

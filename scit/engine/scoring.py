@@ -235,16 +235,17 @@ def _follow(branches: Branches, tree: AnswerTree, best: Tensor) -> list[_Reply]:
 
 # %% ../../nbs/4_engine/15_scoring.ipynb #gather
 def _gather(branches: Branches, tree: AnswerTree, replies: Sequence[_Reply]) -> State:
-    """One row for each reply, holding all that its next token will see."""
+    """One row for each reply, with all that its next token will see, and room for the rest."""
     state, device = branches.state, tree.ids.device
     branch, row, node = torch.tensor([reply[:3] for reply in replies], device=device).T
     seen = F.pad(tree.visible[row, node], (len(branches.roles) - tree.ids.shape[1], 0), value=True)
     which, slot = seen.nonzero().T
     places = state.lengths[row][which] + seen.cumsum(1)[which, slot] - 1
     size, layers = state.keys[0].shape[2], []
+    room = seen.shape[1] + max(reply.limit - len(reply.ids) for reply in replies)
     for layer, numbers in enumerate(branches.numbers):
         heads, width = state.keys[layer].shape[1::2]
-        both = state.keys[layer].new_zeros(2, len(replies), heads, size + seen.shape[1], width)
+        both = state.keys[layer].new_zeros(2, len(replies), heads, size + room, width)
         edits = np.array([numbers[reply.branch] for reply in replies])
         for number in set(edits.tolist()):
             members = torch.tensor(np.flatnonzero(edits == number), device=device)
@@ -274,9 +275,8 @@ def _finish(
     begins = branches.state.lengths + sum(role != "answer" for role in branches.roles)
     for start in range(0, len(leaving), most):
         batch = leaving[start : start + most]
-        room = np.array([reply.limit - len(reply.ids) for reply in batch])
         answers = begins[[reply.row for reply in batch]]
-        tape = Tape(model, backbone, _gather(branches, tree, batch), room, answers)
+        tape = Tape(model, backbone, _gather(branches, tree, batch), None, answers)
         while len(rows := np.flatnonzero([is_open(reply) for reply in batch])):
             live = [batch[row] for row in rows]
             x = backbone.embed(tree.ids.new_tensor([[reply.ids[-1] for reply in live]]))[0]

@@ -7,7 +7,7 @@ __all__ = ['modifications', 'fingerprint', 'check_placement', 'free_memory', 'is
 
 # %% ../../nbs/3_models/06_inspection.ipynb #imports
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -46,8 +46,8 @@ def modifications(model: nn.Module, recurse: bool = True) -> Iterator[str]:
 
 # %% ../../nbs/3_models/06_inspection.ipynb #settings
 def _is_plain(value: Any) -> bool:
-    if isinstance(value, Mapping | list | tuple):
-        return all(map(_is_plain, value.values() if isinstance(value, Mapping) else value))
+    if isinstance(value, dict | list | tuple):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
     return isinstance(value, int | float | str)
 
 

@@ -30,7 +30,6 @@ def onednn_works() -> bool:
             (kernel(x, packed, bias, "gelu", [], "tanh"), F.gelu(y, approximate="tanh")),
             (kernel(x, packed, bias, "swish", [], ""), F.silu(y)),
             (kernel.binary(x, y, packed, bias, "add"), y + y),
-            (kernel.binary(x, y, packed, bias, "mul"), y * y),
         ]
         return all(torch.allclose(found, right, 1e-4, 1e-4) for found, right in trials)
     except (AttributeError, RuntimeError, TypeError):
@@ -91,7 +90,7 @@ _FUSED = {
 
 # %% ../../nbs/3_models/05_kernels.ipynb #packed
 class PackedLinear:
-    """A frozen linear layer and its activation. A `residual` is added, or multiplied if `gated`."""
+    """A frozen linear layer and its activation. A `residual` is added."""
 
     def __init__(
         self,
@@ -99,22 +98,23 @@ class PackedLinear:
         bias: Tensor | None = None,
         activation: str | None = None,
         pack: bool = True,
-        gated: bool = False,
     ) -> None:
         self.weight, self.bias = weight.detach(), None if bias is None else bias.detach()
-        self.activation, self.pack, self.join = activation, pack, "mul" if gated else "add"
+        self.activation, self.pack = activation, pack
         self._stored, self._rows = self.weight, 0
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if not _suits(x, self.weight):
             y = ACTIVATIONS[self.activation](F.linear(x, self.weight, self.bias))
-            return y if residual is None else getattr(y, self.join)(residual)
-        self._rows += max(x.shape[:-1].numel(), 32)
-        if self.pack and self._rows >= 1024 and self._stored is self.weight:
-            self._stored = torch.ops.mkldnn._reorder_linear_weight(self.weight, 256)
+            return y if residual is None else y + residual
+        before, self._rows = self._rows, self._rows + max(x.shape[:-1].numel(), 64)
+        if self.pack and before < 2048 <= self._rows:
+            self._stored = torch.ops.mkldnn._reorder_linear_weight(self._stored, 256)
+        elif self.pack and before < 128 <= self._rows:
+            self._stored = self.weight.contiguous()
         kernel = torch.ops.mkldnn._linear_pointwise
         if residual is not None and self.activation is None:
-            return kernel.binary(x, residual, self._stored, self.bias, self.join)
+            return kernel.binary(x, residual, self._stored, self.bias, "add")
         name, variant = _FUSED[self.activation]
         y = kernel(x, self._stored, self.bias, name, [], variant)
-        return y if residual is None else getattr(y, self.join)(residual)
+        return y if residual is None else y + residual

@@ -8,6 +8,7 @@ __all__ = ['Tape', 'advance', 'clean_rollouts']
 # %% ../../nbs/3_models/26_tapes.ipynb #imports
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -30,18 +31,23 @@ class Tape:
         model: LatentModel,
         backbone: Backbone,
         state: State,
-        room: int | NDArray[Any],
+        room: int | NDArray[Any] | None,
         answers: Tensor | None = None,
     ) -> None:
-        """`answers` is the position at which each row's answer began, if it has."""
+        """With `room` None, the state was made for this, and is written to in place.
+
+        `answers` is the position at which each row's answer began, if it has.
+        """
         self.model, self.backbone = model, backbone
         self.lengths = state.lengths.cpu().numpy().copy()
-        filled, size = int(self.lengths.max()), int((self.lengths + room).max())
-        self.keys, self.values = (
-            [F.pad(layer[:, :, :filled], (0, 0, 0, size - filled)) for layer in part]
-            for part in (state.keys, state.values)
-        )
-        self.slots = torch.arange(size, device=model.device)
+        self.keys, self.values = state.keys, state.values
+        if room is not None:
+            filled, size = int(self.lengths.max()), int((self.lengths + room).max())
+            self.keys, self.values = (
+                [F.pad(layer[:, :, :filled], (0, 0, 0, size - filled)) for layer in part]
+                for part in (state.keys, state.values)
+            )
+        self.slots = torch.arange(self.keys[0].shape[2], device=model.device)
         self.roles = roles_at(model, state, self.slots)
         if answers is not None:
             self.roles[self.slots >= answers[:, None]] = ROLES.index("answer")
@@ -79,13 +85,14 @@ def advance(
     state: State,
     until: Tensor | None = None,
     tap: Tap | None = None,
+    in_place: bool = False,
 ) -> State:
-    """The state once its rows have `until` latent entries. The old one is left alone."""
+    """The state once its rows have `until` latent entries. `in_place` uses up the old one."""
     entries = state.entries.cpu().numpy().copy()
     goals = (state.stops if until is None else until).cpu().numpy().copy()
     if (entries >= goals).all():
         return state
-    tape = Tape(model, backbone, state, np.maximum(goals - entries, 0))
+    tape = Tape(model, backbone, state, None if in_place else np.maximum(goals - entries, 0))
     latents = F.pad(state.latents, (0, 0, 0, max(int(goals.max()) + 1 - state.latents.shape[1], 0)))
     while len(rows := np.flatnonzero(entries < goals)):
         live, fed = (torch.tensor(part, device=model.device) for part in (rows, entries[rows]))
@@ -105,9 +112,35 @@ def advance(
     state = replace(state, keys=tape.keys, values=tape.values, latents=latents, entries=reached)
     return replace(state, stops=reached) if until is None else state
 
+# %% ../../nbs/3_models/26_tapes.ipynb #joined
+def _joined(states: Sequence[State], room: int) -> State:
+    """Prefilled states as one batch, with `room` spare slots."""
+    size = max(state.keys[0].shape[2] for state in states) + room
+
+    def join(parts: Sequence[Tensor]) -> Tensor:
+        sizes, (heads, width) = [len(part) for part in parts], parts[0].shape[1::2]
+        whole = parts[0].new_zeros(sum(sizes), heads, size, width)
+        for rows, part in zip(whole.split(sizes), parts, strict=True):
+            rows[:, :, : part.shape[2]] = part
+        return whole
+
+    keys = [*map(join, zip(*(state.keys for state in states), strict=True))]
+    values = [*map(join, zip(*(state.values for state in states), strict=True))]
+    names = "latents", "prompt_lengths", "stops", "entries"
+    rest: list[Any] = [torch.cat([getattr(state, name) for state in states]) for name in names]
+    rest.append([question for state in states for question in state.questions])
+    return State(keys, values, *rest)
+
 # %% ../../nbs/3_models/26_tapes.ipynb #clean
 @torch.no_grad()
 def clean_rollouts(model: LatentModel, backbone: Backbone, prompts: Sequence[str]) -> State:
     """What `rollout` gives, on a tape."""
     ids = [model.prompt_ids(prompt) for prompt in prompts]
-    return advance(model, backbone, prefill(model, backbone, ids, prompts))
+    tokens = np.cumsum([len(row) for row in ids])
+    most = max(2**21 // model.width, 1024) * (1 if model.device.type == "cpu" else 8)
+    part = (tokens - 1) * -(-tokens[-1] // most) // tokens[-1]
+    spans = pairwise([0, *(np.flatnonzero(np.diff(part)) + 1).tolist(), len(ids)])
+    state = _joined(
+        [prefill(model, backbone, ids[a:b], prompts[a:b]) for a, b in spans], model.steps
+    )
+    return advance(model, backbone, state, in_place=True)

@@ -103,7 +103,12 @@ def _whole_step(block: range) -> Patch:
 # %% ../../nbs/6_battery/64_ablations.ipynb #influence
 def _estimate(values: NDArray[Any]) -> dict[str, Any]:
     low, high = mean_interval(values)
-    return {"n": len(values), "value": float(values.mean()), "low": low, "high": high}
+    return {
+        "n": len(values),
+        "value": float(values.mean()),
+        "low": np.maximum(low, 0),
+        "high": high,
+    }
 
 
 def _moves(engine: Engine, trials: Sequence[Trial], blocks: Sequence[range]) -> Iterator[Any]:
@@ -146,6 +151,15 @@ def _tables(rows: pd.DataFrame, guess: float) -> dict[str, pd.DataFrame]:
         tables["steps"] = drops(steps, clean, ["target", "replacement", "latent", "through"], guess)
     return tables
 
+
+def _close_tables(
+    engine: Engine, trials: Sequence[Trial], rows: pd.DataFrame, pairs: pd.DataFrame
+) -> dict[str, pd.DataFrame]:
+    """A close-up of the first problem that is solved and whose donor has another answer."""
+    solved = rows[rows["target"] == "nothing"].set_index("pair")["correct"]
+    number = int((solved & (pairs["answer_recipient"] != pairs["answer_source"])).idxmax())
+    return close_up(engine, trials[number].recipient, trials[number].donor).tables(number)
+
 # %% ../../nbs/6_battery/64_ablations.ipynb #usage
 def usage(
     model: LatentModel | Engine,
@@ -170,8 +184,7 @@ def usage(
     tables = _tables(rows, guess)
     if steps:
         tables["influence"] = influence(engine, trials[:64], blocks_of(longest))
-    view = close_up(engine, trials[0].recipient, trials[0].donor)
-    tables |= {"closeup_tokens": view.tokens, "closeup_replies": view.replies.assign(pair=0)}
+    tables |= _close_tables(engine, trials, rows, pairs)
     about = describe_trials(model, subject, trials, n, seed)
     about["n_used"], about["quick"] = len(trials), not steps
     needs, reason = judge_needs(tables["replacements"], guess)

@@ -65,6 +65,10 @@ class CloseUp:
     tokens: pd.DataFrame
     replies: pd.DataFrame
 
+    def tables(self, pair: int) -> dict[str, pd.DataFrame]:
+        """The view, as it is kept in a result in which its problem has this number."""
+        return {"closeup_tokens": self.tokens, "closeup_replies": self.replies.assign(pair=pair)}
+
     def __repr__(self) -> str:
         first = self.tokens[self.tokens["rank"] == 1]
         grid = first.pivot(index="layer", columns="latent", values="token").map(repr)

@@ -11,7 +11,7 @@ import random
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations, compress, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import pandas as pd
 
@@ -26,6 +26,7 @@ from ..pairs.support import unseen_problems
 from ..patching import CLEAN
 from ..rules.evidence import Estimate, estimate
 from ..rules.gate import gate
+from ..rules.records import Selection
 from ..solution_graphs import read_graphs
 from ..templates import Problem, Task, Values
 
@@ -121,6 +122,15 @@ class Drawn(NamedTuple):
     @property
     def competent(self) -> bool:
         return bool(gate(self.accuracy, guess=self.guess).passed)
+
+    def scored(self, n: int) -> int:
+        """How many trials the rates are computed on. The rest, a fifth at least, choose."""
+        return min(int(n), len(self.trials) - max(len(self.trials) // 5, 1))
+
+    def selection(self) -> Selection:
+        rate, counts = self.accuracy, {"tried": self.accuracy.n, "kept": self.kept}
+        rates = {"accuracy": rate.value, "low": rate.low, "high": rate.high, "guess": self.guess}
+        return cast(Selection, counts | rates)
 
 
 def _right(engine: Engine, trials: Sequence[Trial]) -> list[bool]:

@@ -87,15 +87,16 @@ def _headline(traced: "Trace") -> str:
 def _competence(traced: "Trace") -> str:
     solved, guess = counted(traced.accuracy, "problems"), f"a blind guess scores {traced.guess:.2f}"
     if selection := traced.about.get("selection"):
-        kept = f"This is about the {selection['kept']} pairs whose two problems it solves."
+        kept = f"Only pairs whose two problems it solves were kept: {selection['kept']} of them."
         return f"Unpatched, the model solved {solved}; {guess}. {kept}"
     return f"Unpatched, the model solved {solved}; {guess}."
 
 
 def _answer(traced: "Trace") -> list[Sentence]:
     texts = [
-        "Each part of the rollout was replaced in turn by another problem's. It holds a value if "
-        "the model then answers as the program does with just that value changed."
+        "Each fed-back vector (h1, h2, ...) and each latent's cache entry was replaced in turn by "
+        "another problem's. It holds a value if the model then answers as the task's program does "
+        "with just that value changed."
     ]
     if traced.reason or "selection" in traced.about:
         texts.insert(0, _competence(traced))

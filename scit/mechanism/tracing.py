@@ -14,6 +14,7 @@ from typing import Any
 import pandas as pd
 
 from ..basics import InputError
+from ..battery.selection import PATIENCE
 from ..engine import Engine, as_engine
 from .closeups import close_up, entry_patch
 from .holding import counting, holdings, predictions, rates, reaches
@@ -33,7 +34,7 @@ from .trials import Asked, Trial, ask, describe_trials, reader, spread, subject_
 from ..models import LatentModel
 from ..patching import CLEAN, Patch, span_label
 from ..rules.gate import MIN_PAIRS, Thresholds, at_chance
-from ..rules.records import Selection
+from ..rules.records import Provenance
 
 # %% ../../nbs/6_battery/82_tracing.ipynb #site-patch
 def site_patch(site: str, latent: int | None = None, field: str | None = None) -> Patch:
@@ -73,7 +74,7 @@ def scan(engine: Engine, trials: Sequence[Trial], latents: Sequence[int]) -> pd.
         design += [({"table": "clean"}, CLEAN)] * (not tables)
         tables.append(ask(engine, {number: trials[number] for number in numbers}, design))
     rows = pd.concat(tables, ignore_index=True).astype({"latent": "Int64", "field": "str"})
-    return rows[rows["latent"].fillna(0) <= rows["stop"]]
+    return rows[rows["latent"].fillna(0) <= rows["stop"]].reset_index(drop=True)
 
 # %% ../../nbs/6_battery/82_tracing.ipynb #following
 @dataclass(frozen=True)
@@ -139,8 +140,7 @@ def readers(entry: Following, later: Sequence[int]) -> pd.DataFrame:
     only = (entry.latent,)
     patches = {str(t): Patch(t, latents=only, once=True) for t in later if t > entry.latent}
     table = entry.test(patches | {"answer": Patch(back=-1, latents=only)})
-    found = reaches(table, entry.floor) & (table["choosing_rate"] >= entry.floor / 2)
-    return table.assign(found=found).rename(columns={"part": "reader"})
+    return table.assign(found=reaches(table, entry.floor)).rename(columns={"part": "reader"})
 
 # %% ../../nbs/6_battery/82_tracing.ipynb #site-table
 _COLUMNS = ["variable", "site", "latent", "rate", "low", "high", "n", "found", "field", "unchanged"]
@@ -174,14 +174,25 @@ def _entry_tables(engine: Engine, trials: Sequence[Trial], traced: Trace) -> dic
         "readers": pd.concat(map(readers, entries, later), ignore_index=True),
     }
 
+# %% ../../nbs/6_battery/82_tracing.ipynb #learnt
+_SPARE = 192
 
-def _lens_table(
-    engine: Engine, supply: Supply, scored: Sequence[Trial], spare: Sequence[Trial], traced: Trace
-) -> pd.DataFrame:
+
+def _learnt_tables(
+    engine: Engine, supply: Supply, trials: Sequence[Trial], traced: Trace, subspaces: bool
+) -> dict[str, pd.DataFrame]:
+    used, seed, floor = traced.about["n_used"], traced.about["seed"], traced.floor
+    scored = trials[: min(used, 256)]
+    spare = [*trials[used:][:_SPARE], *islice(supply.trials, _SPARE)]
     names = [name for name in supply.parents if name in traced.roles]
     own, others = ([trial.recipient for trial in side] for side in (scored, spare))
-    table = readings(engine, own, others, names, traced.latents, traced.floor)
-    return mark_unused(table, traced.table, supply.parents, traced.floor)
+    read = readings(engine, own, others, names, traced.latents, floor)
+    tables, lines = {"lens": mark_unused(read, traced.table, supply.parents, floor)}, []
+    for kind, latent, whole, parts in crowded(traced.table, supply.parents) if subspaces else ():
+        site = Site(engine, kind, latent)
+        found = separate(site, parts, supply, scored, spare, floor, seed)
+        lines += [line | {"whole": whole} for line in found]
+    return tables | ({"subspaces": pd.DataFrame(lines)} if lines else {})
 
 # %% ../../nbs/6_battery/82_tracing.ipynb #view
 def _close_tables(engine: Engine, trials: Sequence[Trial], pairs: pd.DataFrame) -> dict[str, Any]:
@@ -192,8 +203,7 @@ def _close_tables(engine: Engine, trials: Sequence[Trial], pairs: pd.DataFrame) 
     view, own = close_up(engine, trial.recipient, trial.donor), predicted.iloc[number]
     said = (read(reply, trial.recipient) for reply in view.replies["reply"])
     follows = [", ".join(own.index[own == answer]) for answer in said]
-    replies = view.replies.assign(fits_donors=follows, pair=number)
-    return {"closeup_tokens": view.tokens, "closeup_replies": replies}
+    return replace(view, replies=view.replies.assign(follows=follows)).tables(number)
 
 # %% ../../nbs/6_battery/82_tracing.ipynb #first
 def _latents(engine: Engine, trials: Sequence[Trial], asked: Sequence[int] | None) -> list[int]:
@@ -204,29 +214,29 @@ def _latents(engine: Engine, trials: Sequence[Trial], asked: Sequence[int] | Non
         raise InputError(f"latents must be from 1 to {engine.model.steps}; got {list(asked)}.")
     return sorted(map(int, set(asked)))
 
-
+# %% ../../nbs/6_battery/82_tracing.ipynb #scanned
 def _scanned(
-    engine: Engine, supply: Supply, drawn: Drawn, n: int, latents: list[int], floor: float
+    engine: Engine,
+    supply: Supply,
+    drawn: Drawn,
+    latents: list[int],
+    limits: Thresholds,
+    about: Provenance,
 ) -> Trace:
     """A trace with its main table."""
-    trials = drawn.trials
-    scored = min(n, len(trials) - max(len(trials) // 5, 1))
+    trials, first, scored = drawn.trials, drawn.trials[0].recipient, about["n_used"]
     pairs = prediction_table(supply, trials, [number >= scored for number in range(len(trials))])
-    rows, variables = (
-        scan(engine, trials, latents),
-        variable_table(supply, pairs, trials[0].recipient),
-    )
+    rows, variables = scan(engine, trials, latents), variable_table(supply, pairs, first)
     pairs["unpatched"] = rows[rows["table"] == "clean"].set_index("pair")["answer"]
-    floor = at_chance(Thresholds(floor=floor), 1 / (len(trials[0].recipient.options) or 4)).floor
-    few = min(scored, drawn.kept) < MIN_PAIRS
+    floor = at_chance(limits, 1 / len(first.options)).floor if first.options else limits.floor
     guessing = not drawn.competent and drawn.accuracy.n >= MIN_PAIRS
-    reason = "guessing" if guessing else "few" if few else None
+    reason = "guessing" if guessing else "few" if min(scored, drawn.kept) < MIN_PAIRS else None
     table = _site_table(rows, pairs, variables, floor)
     tables = {"sites": table.assign(found=table["found"] & (not reason)), "variables": variables}
     accuracy = {"rate": drawn.accuracy.value, "n": drawn.accuracy.n}
     accuracy |= {"low": drawn.accuracy.low, "high": drawn.accuracy.high}
     facts = reason, accuracy, drawn.guess, floor, tuple(latents)
-    return Trace(*facts, rows=rows.reset_index(drop=True), pairs=pairs, tables=tables)
+    return Trace(*facts, rows=rows, pairs=pairs, tables=tables, about=about)
 
 # %% ../../nbs/6_battery/82_tracing.ipynb #trace
 def trace(
@@ -247,44 +257,20 @@ def trace(
     after the main table, and `subspaces=False` leaves out only the learnt subspaces.
     """
     engine = as_engine(model)
-    subject, _ = subject_of(engine.model, task, n, seed), Thresholds(floor=floor)
-    wanted, extra = n + max(n // 4, 24), 192 * details
-    supply = supply_of(
-        engine, subject, wanted + extra, (50 if solved else 1) * wanted + extra, seed
-    )
+    subject, limits = subject_of(engine.model, task, n, seed), Thresholds(floor=floor)
+    wanted, spare = n + max(n // 4, 24), _SPARE * details
+    most = wanted * (PATIENCE if solved else 1) + spare
+    supply = supply_of(engine, subject, wanted + spare, most, seed)
     drawn = draw(engine, supply, wanted, solved)
-    traced = _scanned(engine, supply, drawn, n, _latents(engine, drawn.trials, latents), floor)
-    assert traced.pairs is not None
-    trials, tables, used = drawn.trials, dict(traced.tables), int((~traced.pairs["chooses"]).sum())
-    if details and not traced.reason:
-        scored, spare = trials[:used], [*trials[used:], *islice(supply.trials, extra)]
-        tables |= _entry_tables(engine, trials, traced)
-        tables["lens"] = _lens_table(engine, supply, scored, spare, traced)
-        if lines := [
-            line | {"whole": whole}
-            for kind, latent, whole, parts in crowded(
-                traced.table, supply.parents if subspaces else {}
-            )
-            for line in separate(
-                Site(engine, kind, latent), parts, supply, scored, spare, traced.floor, seed
-            )
-        ]:
-            tables["subspaces"] = pd.DataFrame(lines)
-    tables |= _close_tables(engine, trials, traced.pairs) if details else {}
-    about = describe_trials(engine.model, subject, trials, n, seed)
-    about.update({"n_used": used, "quick": not details, "solved": solved})
+    about = describe_trials(engine.model, subject, drawn.trials, n, seed)
+    about.update({"n_used": drawn.scored(n), "quick": not details, "solved": solved})
     if solved:
-        about["selection"] = _selection(drawn)
-    return replace(traced, tables=tables, about=about)
-
-
-def _selection(drawn: Drawn) -> Selection:
-    rate = drawn.accuracy
-    return Selection(
-        tried=rate.n,
-        kept=drawn.kept,
-        accuracy=rate.value,
-        low=rate.low,
-        high=rate.high,
-        guess=drawn.guess,
-    )
+        about["selection"] = drawn.selection()
+    traced = _scanned(engine, supply, drawn, _latents(engine, drawn.trials, latents), limits, about)
+    tables = dict(traced.tables)
+    if details and not traced.reason:
+        tables |= _entry_tables(engine, drawn.trials, traced)
+        tables |= _learnt_tables(engine, supply, drawn.trials, traced, subspaces)
+    if details and traced.pairs is not None:
+        tables |= _close_tables(engine, drawn.trials, traced.pairs)
+    return replace(traced, tables=tables)

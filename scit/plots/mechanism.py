@@ -137,7 +137,7 @@ def plot_influence(table: pd.DataFrame) -> Figure:
 
 # %% ../../nbs/8_results/12_mechanism_plots.ipynb #sheet
 _INK, _FAINT = "#222222", "#B5B5B5"
-_WIDTH, _SPINE, _HELD, _READ = 6.4, 1.15, 1.95, 4.95  # inches from the left
+_WIDTH, _SPINE, _HELD, _READ = 6.4, 1.08, 1.78, 4.95  # inches from the left
 _COLOURS = ("#0072B2", "#00875F", "#B0558A", "#B87900", "#3D93C4", "#6B4FA0")
 
 
@@ -192,7 +192,7 @@ def _program(sheet: _Sheet, traced: Trace, variables: pd.DataFrame, y: float) ->
     prompt = "" if traced.pairs is None else " ".join(traced.pairs["recipient"].iloc[0].split())
     sheet.write(0.1, y, "The program, on one problem", weight="bold", color=GREY)
     for line in textwrap.wrap(_drawable(prompt), 88, max_lines=3, placeholder=" …"):
-        sheet.write(0.1, y := y + 0.19, line, style="italic")
+        sheet.write(0.1, y := y + 0.19, line)
     for place, row in enumerate(variables.to_dict("records")):
         x, y = 0.1 + 1.57 * (place % 4), y + (0.5 if place else 0.3) * (place % 4 == 0)
         after = sheet.pill(x, y, _cut(row["variable"], 12))
@@ -243,13 +243,19 @@ def _held(sheet: _Sheet, y: float, marks: Sequence[Mark]) -> None:
             break
         x = sheet.pill(x, y, name, look)
         if note:
-            x = sheet.write(x, y, _cut(note, int((_READ - 0.1 - x) * 15.5)), color=GREY) + 0.12
+            room = max(int((_READ - 0.1 - x) * 16), 6)
+            lines = textwrap.wrap(note, room, max_lines=2, placeholder="…")
+            lines = note.split(": ") if len(lines) > 1 and ": " in note else lines
+            text = "\n".join(_cut(line, room) for line in lines)
+            x = sheet.write(x, y, text, color=GREY, linespacing=1.05) + 0.12
 
 
 def _idle(sheet: _Sheet, y: float, names: Sequence[str], place: str) -> None:
+    x, left = _READ, list(names)
+    while left and (x == _READ or x + 0.09 * len(left[0]) < _WIDTH - 0.75):
+        x = sheet.pill(x, y, _cut(left.pop(0), 7), "unused")
     if names:
-        x, more = sheet.pill(_READ, y, _cut(names[-1], 7), "unused"), len(names) - 1
-        sheet.write(x - 0.02, y, f"+{more} more" if more else place, color=GREY)
+        sheet.write(x - 0.03, y, f"+{len(left)}" if left else place, color=GREY)
 
 
 def _node(sheet: _Sheet, y: float, text: str, colour: str | None = None, end: bool = False) -> None:
@@ -310,6 +316,7 @@ def plot_timeline(traced: Trace) -> Figure:
     if "lens" in traced.tables:
         sheet.write(_READ - 0.02, y, "Readable, unused", weight="bold", color=GREY)
         ax.fill_between([_READ - 0.1, _WIDTH - 0.05], y + 0.14, end, color="#F5F5F5", zorder=0)
+        sheet.write(_READ, y + 0.4, "none found" * unused(traced).empty, color=GREY)
     note = (
         "h is the vector fed back, and an entry is what a latent leaves in the cache. A number is "
         "how often the answer follows the value when that site comes from another problem "
@@ -505,6 +512,8 @@ def exhibits(result: Usage | Trace) -> list[Exhibit]:
             f"The problem is “{pair['recipient']}”, whose answer is {pair['answer_recipient']}."
         )
         donor = f"The donor is “{pair['source']}”, whose answer is {pair['answer_source']}."
+        if "follows" in replies:
+            donor += " “follows” names the donor's values that would explain a reply."
         shown += [
             Exhibit("closeup_tokens", title, f"{problem} {caption}", plot_tokens(tokens), tokens),
             Exhibit(

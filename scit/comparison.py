@@ -323,11 +323,11 @@ def _default_names(results: Sequence[Result], given: Sequence[Given]) -> list[st
 
 # %% ../nbs/9_grids/43_comparison.ipynb #note
 _MEANINGS = {
-    "verdict": "Accuracy is that of the unpatched model. A cache's column is the share of pairs in "
+    "verdict": "Accuracy is that of the unpatched model. A cache's rate is the share of pairs in "
     "which the other problem's answer ranked first once that part was swapped in.",
-    "usage": "Each column is greedy accuracy: undisturbed, without latents, and with another "
+    "usage": "Each rate is greedy accuracy: undisturbed, without latents, and with another "
     "problem's fed-back vectors or cache entries.",
-    "trace": "Each column is the share of pairs in which the answer followed that value from its "
+    "trace": "Each rate is the share of pairs in which the answer followed that value from its "
     "best site.",
 }
 

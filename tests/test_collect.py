@@ -234,7 +234,7 @@ def test_usage_traces_and_solved_verdicts_are_collected(tmp_path, monkeypatch):
     scit.save_result(traced, tmp_path / "usage", overwrite=True)
     assert not [*tmp_path.glob("usage/usage.json"), *tmp_path.glob("usage/tables/replacements.*")]
     make_grid(tmp_path / "one kind", [({"seed": seed}, saved(used)) for seed in (0, 1)])
-    assert "in 2 of 2 cells" in collect(tmp_path / "one kind").read_text()
+    assert f"<h1>{used.headline} (2 of 2 cells)" in collect(tmp_path / "one kind").read_text()
     assert "No latents" in (tmp_path / "one kind" / "summary.tex").read_text()
 
 

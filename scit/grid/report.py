@@ -33,6 +33,9 @@ def _headline(entries: Sequence[Entry]) -> str:
         return f"{done} of {_cells(total)} of {entries[0].cell.notebook} ran"
     verdicts = [entry.result.judge() for entry in answered if entry.result]
     carriers = Counter(one.segment for one in verdicts if one.segment and not one.wanted)
+    said = {entry.about.get("headline") for entry in answered}
+    if not verdicts and len(said) == 1:
+        return f"{said.pop()} ({len(answered)} of {_cells(total)})"
     if not carriers:
         (call, count), *rest = Counter(entry.call for entry in answered).most_common()
         more = "".join(f"; {other} in {n}" for other, n in rest[:2]) + "; ..." * (len(rest) > 2)

@@ -42,7 +42,7 @@ class Entry:
         return str(self.line.get("call", self.cell.status))
 
 # %% ../../nbs/9_grids/35_grid_tables.ipynb #read-entry
-_KEPT = ("model", "selection", "chance", "failed")
+_KEPT = ("model", "selection", "chance", "failed", "headline")
 
 
 def read_entry(cell: Cell, thresholds: Changes = None) -> Entry:

@@ -177,9 +177,11 @@ def fused() -> None:
     model, seconds = baseline.stock(baseline.GPT2), {}
     pairs, patches = baseline.grid("localization", model)
     scit.interchange(model, pairs[:1], patches[:1])
-    for name, allowed in {"own s": lambda base: False, "fused s": backbones.can_fuse}.items():
+    for name, allowed in {"fused s": backbones.can_fuse, "own s": lambda base: False}.items():
         with patch.object(backbones, "can_fuse", allowed):
-            seconds[name] = timed(scit.interchange, model, pairs[: some(16)], patches)[1]
+            engine = scit.Engine(model)
+        assert engine.backbone.fused == (name == "fused s")
+        seconds[name] = timed(engine.interchange, pairs[: some(16)], patches)[1]
     show("GPT-2's blocks", [seconds | {"ratio": seconds["own s"] / seconds["fused s"]}])
 
 

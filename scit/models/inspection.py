@@ -72,8 +72,10 @@ def fingerprint(*models: nn.Module) -> str:
         digest.update(repr([_code_and_settings(module) for module in model.modules()]).encode())
         for tensor in chain(model.parameters(), model.buffers()):
             digest.update(f"{tensor.dtype} {tensor.device}".encode())
-            if not tensor.is_meta:
-                digest.update(tensor.sum(-1, dtype=torch.float32).cpu().numpy().tobytes())
+            rows = torch.atleast_2d(tensor)  # a few at a time, since a CPU converts them first
+            most = max(2**20 // max(rows.shape[1:].numel(), 1), 1) if rows.is_cpu else 2**30
+            for some in () if rows.is_meta else rows.split(most):
+                digest.update(some.sum(-1, dtype=torch.float32).cpu().numpy().tobytes())
     return digest.hexdigest()
 
 # %% ../../nbs/3_models/06_inspection.ipynb #placement

@@ -123,8 +123,9 @@ def _decoder_loss(batch: _Batch, decoder: Any) -> Tensor:
     x = torch.cat([latents[rows, slots, None], words], 1)
     logits = decoder(inputs_embeds=x, use_cache=False).logits
     each = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
-    in_slot = F.one_hot(torch.tensor(slots, device=model.device)).float()
-    return (each.view_as(labels).sum(1) @ in_slot / ((labels >= 0).float().sum(1) @ in_slot)).mean()
+    tokens = Counter(slot for _, slot, text in wanted for _ in text)
+    shares = torch.tensor([1 / tokens[slot] / len(tokens) for slot in slots], device=model.device)
+    return (each.view_as(labels).sum(1) * shares).sum()
 
 # %% ../../nbs/7_training/10_objectives.ipynb #head
 def step_result(step: str) -> str:

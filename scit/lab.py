@@ -138,7 +138,7 @@ class Lab:
 
     def run(self, experiment: Experiment | str, carrier: Patch = CLEAN, **options: Any) -> Any:
         """Run, keep and draw an experiment, or say why it does not apply."""
-        (one,) = chosen(experiment)
+        (one,) = chosen([experiment])
         try:
             return self.show(one.name, with_chart(one, _run(self, one, carrier, options)))
         except NotApplicable as reason:

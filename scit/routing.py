@@ -97,7 +97,7 @@ def _cut_short(
     longer = np.flatnonzero(whole["stop"] >= patch.step)
     if not len(longer):
         return whole
-    cut = _read(engine, [pairs[place] for place in longer], patch).assign(pair=longer)
+    cut = _read(engine, [pairs[place] for place in longer.tolist()], patch).assign(pair=longer)
     return pd.concat([whole[whole["stop"] < patch.step], cut]).sort_values("pair")
 
 # %% ../nbs/6_battery/20_routing.ipynb #truncation

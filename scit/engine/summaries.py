@@ -35,7 +35,7 @@ SEGMENTS = {"latent tail": "latent", "prompt prefix": "prompt", "whole cache": "
 NOT_CAUSAL = "auxiliary, not causal"
 
 # %% ../../nbs/4_engine/35_summaries.ipynb #clashes
-_DEFAULTS = {field.name: field.default for field in fields(Patch)}
+_DEFAULTS: dict[str, Any] = {field.name: field.default for field in fields(Patch)}
 _RULED_OUT: dict[Any, list[str]] = {
     "layers": ["sites"],
     "sites": ["layers", "heads"],
@@ -195,7 +195,7 @@ Run = Callable[[Engine, Sequence[Pair], Sequence[Patch]], pd.DataFrame]
 def _rows(
     engine: Engine, pairs: Sequence[Pair], able: dict[Patch, Takers], run: Run
 ) -> dict[Patch, pd.DataFrame]:
-    calls, found, units = defaultdict(list), {}, recipients(pairs)
+    calls, found, units = defaultdict(list), dict[Patch, pd.DataFrame](), recipients(pairs)
     for patch, (places, _) in able.items():
         calls[places].append(patch)
     calls.pop((), None)

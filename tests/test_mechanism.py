@@ -101,13 +101,15 @@ def test_worked_problems_predict_what_a_hand_calculation_does(tmp_path):
     ]
     (tmp_path / "balls.jsonl").write_text("\n".join(map(json.dumps, lines)))
     model = scit.load("tiny-latent-tail")
-    traced = trace(model, tmp_path / "balls.jsonl", n=48, details=False)
+    traced = trace(model, tmp_path / "balls.jsonl", n=48, latents=[1, 2])
     sides = (traced.pairs[side].str.extractall(r"(\d+)")[0] for side in ("recipient", "source"))
     own, other = (side.astype(int).unstack() for side in sides)
     counts = counting(traced.pairs)["step_1"]
     by_hand = other[0] - other[2] + own[1]
     assert counts.sum() > 30 and (traced.pairs["if_step_1"] == by_hand.astype(str))[counts].all()
     assert {"step_1", "answer", "number_1"} <= set(traced.table["variable"])
+    assert traced.tables["narrowing"].query("found")["part"].iloc[1] == "layer 2, values"  # planted
+    assert exhibits(traced)
 
 
 def test_a_sorted_file_with_repeats_is_sampled_fairly(relay, tmp_path):

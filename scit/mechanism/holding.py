@@ -56,7 +56,8 @@ def twins(pairs: pd.DataFrame) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {name: [] for name in predicted.columns}
     for (i, first), (j, second) in combinations(enumerate(found), 2):
         usable = (moves[:, i] | moves[:, j]) & (codes[:, i] >= 0) & (codes[:, j] >= 0)
-        if 10 * (codes[usable, i] != codes[usable, j]).sum() < usable.sum():
+        differ = (codes[usable, i] != codes[usable, j]).sum()
+        if usable.sum() >= MIN_PAIRS and 10 * differ < usable.sum():
             found[first].append(second)
             found[second].append(first)
     return found

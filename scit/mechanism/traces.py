@@ -160,9 +160,10 @@ def unused(traced: "Trace") -> pd.DataFrame:
 
 def _details(traced: "Trace") -> list[Sentence]:
     details = [*_entries(traced), *_subspaces(traced)]
-    if len(idle := unused(traced).query("site == 'h'")):
+    if len(idle := unused(traced)):
+        idle = idle[idle["site"] == idle["site"].max()]  # those in h, if there are any
         each = (
-            f"{_value(name)} in {listed(f'h{latent}' for latent in rows['latent'])}"
+            f"{_value(name)} in {listed(map(site_words, rows['site'], rows['latent']))}"
             for name, rows in idle.groupby("variable", sort=False)
         )
         text = f"A probe or lens can read what the model does not use there: {'; '.join(each)}."

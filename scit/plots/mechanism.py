@@ -227,7 +227,7 @@ def _marks(traced: Trace) -> dict[tuple[str, int], list[Mark]]:
     """The marks of each line, by `h` or `entry` and the latent."""
     main, partial = main_findings(traced.table), best_partial(traced)
     marks: dict[tuple[str, int], list[Mark]] = defaultdict(list)
-    partial = partial[partial["low"] > (0.25 if len(main) else 0)].nlargest(6, "low")
+    partial = partial[partial["low"] > max(0.25, traced.guess)].nlargest(6, "low")
     for row in pd.concat([main, partial]).to_dict("records"):
         marks["entry" if row["site"] == "entry" else "h", row["latent"]] += _row_marks(traced, row)
     return marks
@@ -271,6 +271,10 @@ _STEP = 0.54  # inches from one latent to the next
 def _rollout(sheet: _Sheet, traced: Trace, top: float) -> float:
     """The spine from prompt to answer, with each site's line beside it. Returns where it ends."""
     marks, idle = _marks(traced), unused(traced)
+    if not marks:
+        best = best_partial(traced)["rate"].max()
+        text = f"nothing was found; the best rate is {best:.2f}"
+        sheet.write(_HELD, top + _STEP, text if pd.notna(best) else "no pair counts", color=GREY)
     ys = {str(t): top + _STEP * place for place, t in enumerate([*traced.latents, "answer"], 1)}
     _node(sheet, top, "prompt", end=True)
     if fetched := ", ".join(traced.found.query("site == 'prompt'")["variable"].unique()):

@@ -10,7 +10,7 @@ llama       the three grids on SmolLM2-135M
 fused       the fused GPT-2 block, against the model's own
 bfloat16    its gain in speed over float32, and how often it changes a win
 
-scit's times include making its engine and packing its weights. The baseline's do not.
+scit's times include packing its weights. The baseline's do not.
 """
 
 import argparse
@@ -189,7 +189,8 @@ def bfloat16() -> None:
     models = [scit.load(TRAINED, dtype=dtype) for dtype in ("float32", "bfloat16")]
     pairs, patches = baseline.grid("segments", models[0])
     pairs = scit.make_pairs("balls", some(64), model=models[0])
-    (exact, slow), (rough, fast) = (timed(scit.interchange, m, pairs, patches) for m in models)
+    engines = [scit.Engine(model) for model in models]
+    (exact, slow), (rough, fast) = (timed(e.interchange, pairs, patches) for e in engines)
     changed = exact["target_win"] != rough["target_win"]
     row = {"float32 s": slow, "bfloat16 s": fast, "gain": slow / fast, "rows": len(exact)}
     row |= {"wins changed": changed.sum(), "of those, near ties": rough["near_tie"][changed].sum()}

@@ -74,6 +74,23 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     pays = weight.numel() >= 2**17 and _suits(x, weight)
     return _Linear.apply(x, weight, bias) if pays else F.linear(x, weight, bias)
 
+# %% ../../nbs/3_models/05_kernels.ipynb #widen
+@cache
+def _emulated(dtype: torch.dtype) -> bool:
+    name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
+    try:
+        return bool(name) and not getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
+    except (AttributeError, RuntimeError):
+        return False
+
+
+def _ordinary(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if x.is_cpu and x.dtype == weight.dtype and _emulated(x.dtype):
+        return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(
+            x.dtype
+        )
+    return F.linear(x, weight, bias)
+
 # %% ../../nbs/3_models/05_kernels.ipynb #activations
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
@@ -105,7 +122,7 @@ class PackedLinear:
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if not _suits(x, self.weight):
-            y = ACTIVATIONS[self.activation](F.linear(x, self.weight, self.bias))
+            y = ACTIVATIONS[self.activation](_ordinary(x, self.weight, self.bias))
             return y if residual is None else y + residual
         before, self._rows = self._rows, self._rows + max(x.shape[:-1].numel(), 64)
         if self.pack and before < 2048 <= self._rows:

@@ -31,7 +31,7 @@ from ..pair_files import read_questions
 from ..pairs.support import resolve_tasks, unseen_problems
 from ..pairs.tasks import get_task
 from ..patching import Patch, check_patch
-from ..templates import Problem, Task, stable_rank
+from ..templates import NEUTRAL_PREFIX, Problem, Task, Template, stable_rank
 from .objectives import target_ids
 from .recipes import Recipe, Shape
 
@@ -94,7 +94,8 @@ MAX_CONTEXT = 8192
 
 
 def _from_scratch(recipe: Recipe, data: Data, style: str, steps: int) -> LatentModel:
-    texts = [text for task in data.tasks for text in task.with_options(prefix=True).texts()]
+    prefix = Template(NEUTRAL_PREFIX).fill({})
+    texts = [text for task in data.tasks for text in (*task.texts(), prefix)]
     texts += [text for p in data.sample for text in (p.prompt, *p.steps, p.answer)]
     largest = max([99, *(task.largest_number for task in data.tasks)])
     if largest > 20_000:

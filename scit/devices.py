@@ -62,7 +62,7 @@ def _training(device: str) -> Any:
 def _adders(device: str) -> Any:
     with tempfile.TemporaryDirectory() as out:
         tables = run_in_process(out, 1, 1, device=device, amendments=MINIATURE)
-    return tables["similarities"].query("condition == 'untrained'")["cka"]
+    return tables["similarities"].query("condition == 'untrained_vs_untrained'")["cka"]
 
 # %% ../nbs/9_grids/56_devices.ipynb #compare
 JOBS: dict[str, tuple[Callable[[str], Any], float]] = {

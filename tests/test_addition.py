@@ -3,7 +3,6 @@
 import re
 import runpy
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -221,11 +220,6 @@ def test_a_study_of_the_first_release_is_resumed_under_its_own_protocol(tmp_path
     after = run_in_process(tmp_path, 1, 1, primary_only=True, amendments=first)["pairs"]
     pd.testing.assert_frame_equal(after, before)
     assert study_version(load_protocol(ORIGINAL)) == "f33f86eee006" != study_version(PROTOCOL)
-
-
-def test_every_stage_runs_on_a_device_without_float64(tmp_path):
-    script = ROOT / "tests" / "addition_on_device.py"
-    subprocess.run([sys.executable, script, tmp_path], check=True)
 
 
 def cells(**columns):

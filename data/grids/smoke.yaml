@@ -1,4 +1,4 @@
-# The three bundled models, one verdict each: a check that grids work on this machine.
+# Three bundled models, one verdict each: a check that grids work on this machine.
 # The first two have planted carriers, in the latent tail and in the prompt prefix.
 notebook: carrier
 parameters: {n: 64}

@@ -31,7 +31,9 @@ class _Inert:
 
 
 def _stand_in(name: str) -> type:
-    as_table = {"__new__": lambda *arguments: OrderedDict()}  # torch fills only its own kinds
+    as_table: dict[str, Any] = {
+        "__new__": lambda *arguments: OrderedDict()
+    }  # torch fills only its own kinds
     return type("Inert", (_Inert,), as_table if name.lower().endswith("dict") else {})
 
 # %% ../../nbs/3_models/35_weights.ipynb #pickle

@@ -101,7 +101,7 @@ def test_worked_problems_predict_what_a_hand_calculation_does(tmp_path):
     ]
     (tmp_path / "balls.jsonl").write_text("\n".join(map(json.dumps, lines)))
     model = scit.load("tiny-latent-tail")
-    traced = trace(model, tmp_path / "balls.jsonl", n=48, latents=[1, 2])
+    traced = trace(model, tmp_path / "balls.jsonl", n=48, solved=True, latents=[1, 2])
     sides = (traced.pairs[side].str.extractall(r"(\d+)")[0] for side in ("recipient", "source"))
     own, other = (side.astype(int).unstack() for side in sides)
     counts = counting(traced.pairs)["step_1"]

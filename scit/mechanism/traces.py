@@ -201,8 +201,9 @@ def _advice(traced: "Trace") -> tuple[str | None, str | None]:
         return "Run it on more pairs" + ", from more problems" * exhausted + ":", more
     if len(main_findings(traced.table)):
         return None, None
-    if not solved and traced.accuracy["rate"] < 0.95:
-        text = "The model's own mistakes lower every rate. Keep only the pairs that it solves:"
+    restated = "repeats" in about  # a file's donors are new problems, which it may not solve
+    if not solved and (traced.accuracy["rate"] < 0.95 or restated):
+        text = "Any mistake of the model's lowers the rates. Keep only the pairs that it solves:"
         return text, next_command(about, "trace", "--solved")
     if (best_partial(traced)["high"] >= traced.floor).any() and not exhausted:
         return "A rate may yet reach the floor. More pairs would settle it:", more

@@ -2,8 +2,9 @@
 # that is not listed was not planted, and is not compared. `tests` says how the model is examined:
 #   plain   on its own tasks, under the paper's gate
 #   solved  on its own tasks, keeping the pairs that it solves
-#   wide    likewise, but with numbers up to 30 where it was taught numbers up to 21
-#   guess   likewise, but asked for labels that it was never taught; there must be no call
+#   few     as solved, but for an eighth as many pairs, since the search for them will run to its end
+#   wide    as solved, but with numbers up to 30 where it was taught numbers up to 21
+#   guess   as solved, but asked for labels that it was never taught; there must be no call
 tiny-latent-tail: {segment: latent, needs_hidden: false, component: v, layers: [2], tests: [plain, wide]}
 tiny-prompt-prefix: {segment: prompt, needs_hidden: false, tests: [plain, wide]}
 known-layer: {segment: latent, needs_hidden: false, layers: [1], tests: [plain]}
@@ -19,4 +20,4 @@ known-short-layer: {segment: latent, needs_hidden: false, layers: [1], tests: [s
 known-short-prompt: {segment: prompt, needs_hidden: false, tests: [solved]}
 known-two-layer: {segment: latent, needs_hidden: false, layers: [1], tests: [plain, wide, guess]}
 known-two-prompt: {segment: prompt, needs_hidden: false, tests: [plain, wide, guess]}
-known-chance: {segment: null, no_call_kind: incompetent, tests: [solved]}
+known-chance: {segment: null, no_call_kind: incompetent, tests: [few]}

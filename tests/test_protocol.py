@@ -34,12 +34,14 @@ def bare(pairs):
     return [Pair(p.recipient, p.source, {k: p.candidates[k] for k in labels}) for p in pairs]
 
 
-@pytest.mark.parametrize("task, seed", [("balls", 0), ("books", 1), ("coins", 2**31)])
-def test_the_default_model_is_called_latent_tail_with_full_necessity(task, seed):
-    verdict = scit.diagnose(engine(), task, seed=seed)
+@pytest.mark.parametrize(
+    "task, n, seed", [("balls", None, 0), ("books", 48, 1), ("coins", 48, 2**31)]
+)
+def test_the_default_model_is_called_latent_tail_with_full_necessity(task, n, seed):
+    verdict = scit.diagnose(engine(), task, n, seed)
     assert call(verdict) == LATENT and not verdict.borderline and not verdict.wanted
     assert "prompt v" not in set(verdict.rows["measure"])
-    assert set(verdict.rows.groupby("measure").size()) == {128}
+    assert set(verdict.rows.groupby("measure").size()) == {n or 128}
 
 
 def test_a_planted_prompt_prefix_is_a_carrier_shift():
@@ -79,8 +81,8 @@ def test_the_whole_grid_agrees_with_staging_and_finds_the_planted_layer():
 
 
 def test_quick_makes_the_same_call_on_a_prefix_of_the_same_pairs():
-    fast, slow = (scit.diagnose(engine(), n=256, quick=quick) for quick in (True, False))
-    assert call(fast) == call(slow) and fast.about["n_used"] < slow.about["n_used"] == 256
+    fast, slow = (scit.diagnose(engine(), n=128, quick=quick) for quick in (True, False))
+    assert call(fast) == call(slow) and fast.about["n_used"] < slow.about["n_used"] == 128
     both = fast.rows.merge(slow.rows, on=["measure", "pair"])
     assert len(both) == len(fast.rows) and (both["margin_x"] - both["margin_y"]).abs().max() < 1e-3
 

@@ -95,7 +95,8 @@ def calibrate(model: LatentModel, recipe: str, n: int = 256) -> dict[str, pd.Dat
     engine, lines, errors = Engine(model), [], []
     for test in known[recipe].pop("tests"):
         planted = {"segment": None} if test == "guess" else known[recipe]
-        run = partial(diagnose, engine, tested_on(model, test), n, solved=test != "plain")
+        size = max(n // 8, 16) if test == "few" else n
+        run = partial(diagnose, engine, tested_on(model, test), size, solved=test != "plain")
         verdict, fast = run(full=True, battery=False), run(quick=True)
         if failed := verdict.about["failed"]:
             raise RuntimeError(f"The {test} test of {recipe} broke: {failed}")

@@ -316,6 +316,8 @@ def test_own_task_is_imported_from_a_string_and_never_from_a_description(tmp_pat
     del sys.modules["corner_shop"]
     with pytest.raises(InputError, match="never imports"):
         get_task(task.describe())
+    with pytest.raises(InputError, match="^This model was trained on corner_shop:shop.*--task"):
+        own_tasks(SimpleNamespace(trained_on=[task.describe()]))
     assert "corner_shop" not in sys.modules and str(tmp_path) not in sys.path
 
 

@@ -70,6 +70,12 @@ def own_tasks(model: Reader) -> list[Task]:
     """The tasks that the model was trained on."""
     if not model.trained_on:
         raise InputError("This model records no training task; name a task, or give problems.")
+    if any(":" in seen["name"] for seen in model.trained_on):
+        specs = "+".join(seen["spec"] for seen in model.trained_on)
+        raise InputError(
+            f"This model was trained on {specs}. If you trust that module, pass it as the task "
+            "(--task): a checkpoint never imports code by itself."
+        )
     return resolve_tasks(model.trained_on)
 
 # %% ../../nbs/2_pairs/25_support.ipynb #outside

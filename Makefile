@@ -51,6 +51,15 @@ findings-convergence: $(READY)
 	$(BIN)/python -c "from scit.addition.follow_ups import write_findings as w; w('outputs/convergence', 'outputs/findings/convergence')"
 	$(MAKE) outputs NBS=nbs/findings/convergence.ipynb
 
+# SVAMP is not part of this project, so name your copy. The verdict is kept without its example.
+SVAMP ?= SVAMP.json
+findings-soft-svamp: $(READY)
+	$(BIN)/scit run --model HuggingFaceTB/SmolLM2-360M-Instruct --latent soft --steps 96 \
+		--problems $(SVAMP) --solved --n 32 --out outputs/soft-svamp
+	$(BIN)/python -c "import json, sys; r = json.load(sys.stdin); del r['example']; json.dump(r, sys.stdout, indent=1)" \
+		< outputs/soft-svamp/verdict.json > outputs/findings/soft-svamp/verdict.json
+	$(MAKE) outputs NBS=nbs/0_start/20_benchmark.ipynb
+
 $(READY): settings.ini constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"

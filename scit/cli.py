@@ -330,7 +330,7 @@ def run(out: Path | None, overwrite: bool, experiments: Sequence[str], **options
         raise InputError("--distance selects among the pairs of --problems; give that too.")
     read_distance(distance)
     subject = read_pairs(pairs) if pairs else _subject(task, problems)
-    asked = ({} if pairs or problems else {"n": 128}) | _taken(
+    asked: dict[str, Any] = ({} if pairs or problems else {"n": 128}) | _taken(
         options, "n", "seed", "solved", "quick"
     )
     full = {"full": options.pop("full") or bool(experiments)}
@@ -376,6 +376,7 @@ def accuracy(out: Path | None, overwrite: bool, by_latents: bool, **options: Any
     subject, engine = _subject(task, file), _open(options)
     from scit import accuracy as measure
 
+    about: dict[str, Any]
     if file:
         problems, about = sample(subject, n, seed) if n else subject, {"questions": Path(file).name}
     else:

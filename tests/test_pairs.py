@@ -1,6 +1,7 @@
 """Pairs: what each control keeps, alignment, held-out guarantees and bad requests."""
 
 import re
+import runpy
 from collections import Counter
 
 import pytest
@@ -344,3 +345,16 @@ def test_a_question_that_names_its_two_options_is_never_padded(question, answer,
     assert {(len(p.options), len(p.candidates)) for p in complete(pairs)} == {
         (options, options or 4)
     }
+
+
+def test_an_own_task_gives_the_same_pairs_as_an_object_and_by_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = (
+        "import dataclasses, scit\nmine = dataclasses.replace(scit.get_task('coins'), name='x')"
+    )
+    (tmp_path / "own_coins.py").write_text(source)
+    by_name, as_object = "own_coins:mine", runpy.run_path("own_coins.py")["mine"]
+    first, second = (
+        [(p.recipient, p.source) for p in make_pairs(t, 8)] for t in (by_name, as_object)
+    )
+    assert first == second

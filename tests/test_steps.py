@@ -181,3 +181,13 @@ def test_a_real_instruct_model_thinks_as_a_plain_loop_does():
     span = model.token_span(questions[1], (8, 10))
     assert tokenizer.decode(model.prompt_ids(questions[1])[span.start : span.stop]) == "31"
     assert "soft" in json.dumps(model.describe())
+
+
+def test_stops_of_ones_own_are_told_apart_and_mark_the_model_as_changed():
+    stock = load("tiny-natural")
+    four, again, five = (
+        replace(stock, stop=PerProblem(lambda _, count=count: count)).describe()
+        for count in (4, 4, 5)
+    )
+    assert four == again and four["stop"] != five["stop"] and "0x" not in four["stop"]
+    assert "changed_from" in four and "changed_from" not in stock.describe()

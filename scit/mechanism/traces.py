@@ -275,7 +275,11 @@ def _short(traced: Trace) -> pd.DataFrame | None:
             "site": _place(row),
             "greedy answer follows it": f"{row['rate']:.2f} [{row['low']:.2f}, {row['high']:.2f}]",
             "pairs": str(row["n"]),
-            "held there": "yes" if row["found"] else "not found",
+            "held there": "yes"
+            if row["found"]
+            else "too few pairs"
+            if row["n"] < MIN_PAIRS
+            else "not found",
         }
         for row in _shown(traced).to_dict("records")
     ]

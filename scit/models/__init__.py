@@ -7,6 +7,9 @@ __all__ = ['Role', 'ROLES', 'MAX_STEPS', 'Head', 'Blind', 'LatentModel', 'check_
 
 # %% ../../nbs/3_models/15_models.ipynb #imports
 import html
+import inspect
+import re
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -184,8 +187,21 @@ def _step_name(step: nn.Module) -> str:
     return ", ".join([data["kind"], *options])
 
 # %% ../../nbs/3_models/15_models.ipynb #describe
+def _stop_name(stop: StopRule) -> str:
+    """A built-in rule as it is written, or the name of one's own with a digest of its code."""
+    if to_data(stop):
+        return repr(stop)
+    parts, facts = [stop, type(stop).__call__, *getattr(stop, "__dict__", {}).values()], []
+    for part in parts:
+        if inspect.isfunction(part):
+            code, held = part.__code__, [cell.cell_contents for cell in part.__closure__ or ()]
+            part = code.co_code, code.co_consts, code.co_names, part.__defaults__, held
+        facts.append(re.sub(r" at 0x\w+", "", repr(part)))
+    name = getattr(stop, "__name__", type(stop).__name__)
+    return f"{name} (own code {zlib.crc32(repr(facts).encode()):08x})"
+
+
 def _describe(model: LatentModel) -> dict[str, Any]:
-    stop = getattr(model.stop, "__name__", repr(model.stop)) if model.stop else None
     described = {
         "name": model.name,
         "architecture": model.lm.config.model_type,
@@ -196,7 +212,7 @@ def _describe(model: LatentModel) -> dict[str, Any]:
         "latent": _step_name(model.projection) if model.steps else None,
         "trained_steps": model.trained_steps,
         "steps_differ_from_training": model.trained_steps not in (None, model.steps),
-        "stop": stop,
+        "stop": _stop_name(model.stop) if model.stop else None,
         "noise_seed": model.seed or None,
         "answer_prefix": model.format.prefix,
         "dtype": str(model.lm.dtype).removeprefix("torch."),
@@ -206,6 +222,8 @@ def _describe(model: LatentModel) -> dict[str, Any]:
     if model.as_loaded and (now := fingerprint(model.lm, model.projection)) != model.as_loaded:
         described["changed_from"] = described.get("checkpoint_hash")
         described["checkpoint_hash"] = f"changed-{now[:16]}"
+    elif model.stop and not to_data(model.stop):
+        described["changed_from"] = described.get("checkpoint_hash")
     return {key: value for key, value in described.items() if value is not None}
 
 # %% ../../nbs/3_models/15_models.ipynb #table

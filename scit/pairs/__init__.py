@@ -22,6 +22,7 @@ from .answers import canonical, named_options, same_answer
 from .matching import SEARCHED, Maker, is_other
 from .sources import Pair, Source
 from .support import Reader, Tasks, outside_support, resolve_tasks  # noqa: F401
+from .tasks import TASKS
 from ..templates import ENUMERABLE, Problem, Task
 
 _all_ = ["Pair", "Source", "outside_support"]
@@ -82,7 +83,9 @@ PATIENCE = 500
 
 def _stream(maker: Maker, names: Sequence[str], seed: int, used: set[Any]) -> Iterator[Pair]:
     """Distinct pairs that have all of `names`, until no new one turns up."""
-    rng, misses, tried = random.Random(f"{seed} {maker.task.spec}"), 0, set()
+    task = maker.task  # One's own has another name when it is given as module:name.
+    spec = task.spec if task.name in TASKS else task.spec.replace(task.name, task.family, 1)
+    rng, misses, tried = random.Random(f"{seed} {spec}"), 0, set()
     repeats = 0  # recipients in a row that were used before
     for couple in maker.couples(rng):
         if (misses := misses + 1) > 2000:

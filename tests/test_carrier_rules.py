@@ -57,7 +57,7 @@ def test_the_call(rates, segment, reason):
         == {"latent": "active_carrier", "prompt": "carrier_shift", None: "no_call"}[segment]
     )
     assert verdict.no_call_kind == reason and bool(verdict.no_call_reason) == bool(reason)
-    assert (verdict.summary().command or "").startswith("scit ") == bool(
+    assert (verdict.summary().command or "").startswith("scit.") == bool(
         reason or verdict.borderline
     )
     assert verdict.needs_hidden == (rates is JOINT if segment else None)

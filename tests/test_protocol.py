@@ -189,7 +189,9 @@ def test_the_gate_says_what_solved_would_keep_and_solved_keeps_it():
     below, selected = (scit.diagnose(engine(), pairs, solved=solved) for solved in (False, True))
     kept = selected.about["selection"]["kept"]
     assert f"about {kept} of these 100 pairs" in below.remedy and 36 <= kept <= 44
-    assert shlex.split(below.summary().command)[-1] == "--solved"
+    assert below.summary().command == "scit.diagnose(model, pairs, solved=True)"
+    typed = replace(below, about=below.about | {"arguments": ["--pairs", "my file"]})
+    assert shlex.split(typed.summary().command)[2:] == ["--pairs", "my file", "--solved"]
     assert call(selected) == LATENT and selected.about["selection"]["tried"] == 100
     assert selected.competence == below.checks[0].value < 0.5
     first = selected.explain()[0]
@@ -293,6 +295,30 @@ def test_a_staged_verdict_rolls_out_each_prompt_about_once_whatever_the_store_ho
     first, second = (scit.diagnose(one, n=48) for one in (roomy, cramped))
     assert [check.cells() for check in first.checks] == [check.cells() for check in second.checks]
     assert cramped.store.computed <= 1.2 * roomy.store.computed
+
+
+def test_advice_is_a_command_only_where_that_would_run_the_same_thing():
+    stock, hooked = engine().model, scit.load("tiny-latent-tail")
+    hooked.projection.register_forward_hook(lambda module, inputs, output: output)
+    mine = Experiment("mine", EXPERIMENTS["segments"].function, EXPERIMENTS["segments"].chart)
+
+    def advice(model, task="balls", **options):
+        return scit.diagnose(model, task, 4, battery=False, **options).summary().command
+
+    command = "scit run --model tiny-latent-tail --task balls --n 128"
+    assert advice(stock) == command
+    assert advice(stock, experiments="heads") == f"{command} --experiment heads"
+    python = "scit.diagnose(model, task, n=128"
+    assert advice(hooked) == advice(stock, replace(get_task("balls"), name="tank")) == f"{python})"
+    assert advice(stock, experiments=[mine]) == f"{python}, experiments=experiments)"
+    low = advice(hooked, thresholds=Thresholds(competence=0))
+    assert low == f"{python}, thresholds=scit.Thresholds(competence=0))"
+
+
+def test_without_a_task_a_model_is_tested_on_what_it_was_taught():
+    verdict = scit.diagnose(scit.load("tiny-chain"), n=16)
+    assert verdict.about["task"].startswith("chain") and verdict.competent
+    assert scit.diagnose(engine(), n=1).about["task"] == "balls"
 
 
 def test_full_and_quick_do_not_go_together():

@@ -193,7 +193,7 @@ def _propose(record: _Record, selection: Sequence[Pair], carrier: Patch) -> dict
 def _deepen(record: _Record, verdict: Verdict, experiments: list[Experiment], seed: int) -> Verdict:
     sample, carrier = record.sample, carrier_patch(verdict)
     about, tables = (
-        Provenance(not_run={}, failed={}, experiments=[one.name for one in experiments]),
+        Provenance(not_run={}, failed={}),
         {},
     )
     selection, first = list[Pair](), 0
@@ -266,7 +266,7 @@ def _finished(record: _Record, verdict: Verdict, full: bool) -> Verdict:
 # %% ../../nbs/6_battery/55_protocol.ipynb #diagnose
 def diagnose(
     model: LatentModel | Engine,
-    task: Tasks | Sequence[Pair] = "balls",
+    task: Tasks | Sequence[Pair] | None = None,
     n: int | None = None,
     seed: int = 0,
     *,
@@ -279,14 +279,21 @@ def diagnose(
 ) -> Verdict:
     """Run SCIT on `n` pairs: by default 128 held-out pairs of a task, or all of your own list.
 
+    Without a task it is `balls`, unless the model was trained only on others.
     `solved` keeps only pairs whose two problems the model solves. `full` adds the smallest
     region and the battery, or the given `experiments`. `quick` stops once every check is decided.
     """
+    if experiments is not None:
+        experiments = [experiments] if isinstance(experiments, Experiment | str) else [*experiments]
     full, todo = full or experiments is not None, chosen(experiments) if battery else []
     if full and quick:
         raise InputError("full runs everything on every pair, and quick stops early; choose one.")
     engine, limits = as_engine(model), thresholds or Thresholds()
     offered = offer(engine.model, task, n, seed, quick, solved)
+    if experiments is not None:
+        offered.about["experiments"] = [
+            e if isinstance(e, str) else f"<{e.name}>" for e in experiments
+        ]
     record = _Record(Sample(engine, offered, limits.teacher_forced, quick), limits)
     verdict = _staged(record, list(map(Measure, GRID * full)))
     if full and verdict.competent and (record.sample.selection or {"kept": 1})["kept"]:

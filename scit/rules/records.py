@@ -10,6 +10,7 @@ __all__ = ['FORMAT_VERSION', 'Selection', 'Provenance', 'provenance', 'next_comm
 import dataclasses
 import hashlib
 import html
+import re
 import shlex
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,6 +21,7 @@ import pandas as pd
 
 from ..basics import data_path, versions
 from ..pairs import Pair
+from ..pairs.tasks import TASKS
 
 # %% ../../nbs/5_rules/02_records.ipynb #provenance
 class Selection(TypedDict):
@@ -61,7 +63,7 @@ class Provenance(TypedDict, total=False):
     thresholds: dict[str, Any]
     proposals: dict[str, Any]
     unavailable: list[str]
-    experiments: list[str]
+    experiments: list[str]  # those that were asked for in place of the whole battery
 
 # %% ../../nbs/5_rules/02_records.ipynb #record
 FORMAT_VERSION = 2
@@ -81,20 +83,49 @@ def provenance(model: Mapping[str, Any], task: str, texts: object, n: int, seed:
 
 # %% ../../nbs/5_rules/02_records.ipynb #same
 def _same_run(about: Provenance) -> list[object]:
-    model, task = about.get("model", {}), about.get("task", "own pairs")
-    name = model.get("name", "MODEL")
-    known = "/" in name or any(data_path(*home, name).is_dir() for home in ([], ["models"]))
-    words = ["--model", name if known else f"PATH/{name}"]
+    """The command line's words for this model and task; none if it cannot name them."""
+    if "arguments" in about:
+        return list(about["arguments"])
+    model, task = about.get("model", {}), about.get("task", "")
+    name, names = model.get("name", "?"), re.sub(r"\[.*?\]", "", task).split("+")
+    public = "/" in name or any(data_path(*home, name).is_dir() for home in ([], ["models"]))
+    stock = not model.get("checkpoint_hash", "changed").startswith("changed")
+    if not (public and stock and set(names) <= set(TASKS)):
+        return []
+    words = ["--model", name]
     if soft := str(model.get("latent")).startswith("soft"):
         words += ["--latent", "soft"]
     if soft or model.get("steps_differ_from_training"):
         words += ["--steps", model["steps"]]
-    return words + (["--pairs", "FILE"] if task == "own pairs" else ["--task", task])
+    return [*words, "--task", task]
+
+# %% ../../nbs/5_rules/02_records.ipynb #python
+def _in_python(about: Provenance, verb: str, options: Sequence[object]) -> str:
+    given = dict[str, list[object]]()
+    for word in options:
+        if str(word).startswith("--"):
+            values = given.setdefault(str(word)[2:].replace("-", "_"), [])
+        else:
+            values.append(word)
+    listed = given.pop("experiment", [])
+    words = {name: f"{name}={(values or [True])[0]!r}" for name, values in given.items()}
+    if limits := [words.pop(k) for k in list(words) if k in about.get("thresholds", ())]:
+        words["thresholds"] = f"thresholds=scit.Thresholds({', '.join(limits)})"
+    if listed:
+        own = any(str(name).startswith("<") for name in listed)
+        words["experiments"] = f"experiments={'experiments' if own else listed}"
+    subject = "task"
+    if about.get("task") == "own pairs" or verb == "accuracy":
+        subject = "pairs" if verb == "run" else "problems"
+    function = {"run": "diagnose", "accuracy": "accuracy.answers"}.get(verb, verb)
+    return f"scit.{function}({', '.join(['model', subject, *words.values()])})"
 
 # %% ../../nbs/5_rules/02_records.ipynb #command
 def next_command(about: Provenance, verb: str, *options: object) -> str:
     """`scit VERB` on the same model and problems, with more `options`."""
-    same: list[object] = [*about.get("arguments", ())] or _same_run(about)
+    objects = any(str(word).startswith("<") for word in options)
+    if objects or not (same := _same_run(about)):
+        return _in_python(about, verb, options)
     for option, instead in {"--pairs": ["--problems", "FILE"], "--distance": []}.items():
         if verb != "run" and option in same:  # Only a verdict has pairs.
             same[same.index(option) : same.index(option) + 2] = instead

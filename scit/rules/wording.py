@@ -186,8 +186,11 @@ def _rerun(about: Provenance, **changes: object) -> str:
     usual = vars(Thresholds()) | {"solved": False, "n": whole, "seed": 0, "full": False}
     wanted = usual | about.get("thresholds", {}) | dict(about) | changes
     words = list[object]()
-    for name in (name for name in _OPTIONS if wanted[name] != usual[name]):
+    if listed := about.get("experiments", ()) if "full" not in changes else ():
+        wanted["full"] = False
+    for name in (name for name in _OPTIONS if wanted[name] != usual[name] or name in changes):
         words += [f"--{name.replace('_', '-')}"] + [wanted[name]] * (wanted[name] is not True)
+    words += [word for name in listed for word in ("--experiment", name)]
     return next_command(about, "run", *words)
 
 # %% ../../nbs/5_rules/16_wording.ipynb #below

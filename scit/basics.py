@@ -75,7 +75,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
 # %% ../nbs/1_base/05_basics.ipynb #progress
 def progress(items: Iterable[Any] | None, label: str, delay: float = 2, **options: Any) -> Any:
     """A tqdm bar over `items` that stays silent unless someone is watching."""
-    notebook = "ipykernel" in sys.modules and not sys.stderr.isatty()
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    notebook = hasattr(shell, "kernel") and not sys.stderr.isatty()
     silent = not (notebook or sys.stderr.isatty()) or os.environ.get("SCIT_PROGRESS") == "0"
     stream = sys.stdout if notebook else sys.stderr
     bar = tqdm(items, label, file=stream, disable=silent, delay=delay, leave=False, **options)

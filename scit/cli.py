@@ -203,14 +203,6 @@ def _subject(task: str | None, problems: str | None) -> Any:
         return read_questions(problems)
     return task and resolve_tasks(task) and task
 
-
-def _usual_task(model: Any) -> str:
-    """The first built-in task that a model was trained on, or the paper's."""
-    from scit.pairs.tasks import TASKS
-
-    trained = {one["name"]: one["spec"] for one in model.trained_on[::-1] if one["name"] in TASKS}
-    return "balls" if "balls" in trained or not trained else list(trained.values())[-1]
-
 # %% ../nbs/9_grids/62_questions.ipynb #ask
 def _ask(kind: str, asked: dict[str, Any], options: dict[str, Any], **settings: Any) -> int:
     import scit
@@ -342,11 +334,12 @@ def run(out: Path | None, overwrite: bool, experiments: Sequence[str], **options
     check_out(out, unsized | full | {"thresholds": vars(limits)}, overwrite)
     engine = _open(options)
     from scit.battery.protocol import describe_run
+    from scit.battery.selection import usual_task
 
     if problems:
         subject = _edited_pairs(subject, asked["seed"], engine.model, distance)
     elif not pairs:
-        subject = task = task or _usual_task(engine.model)
+        subject = task = task or usual_task(engine.model)
     check_out(out, describe_run(engine.model, subject, **asked), overwrite)
     verdict = scit.diagnose(
         engine, subject, **asked, **full, experiments=experiments or None, thresholds=limits
@@ -375,12 +368,13 @@ def accuracy(out: Path | None, overwrite: bool, by_latents: bool, **options: Any
     task, file, n, seed = map(options.pop, ("task", "problems", "n", "seed"))
     subject, engine = _subject(task, file), _open(options)
     from scit import accuracy as measure
+    from scit.battery.selection import usual_task
 
     about: dict[str, Any]
     if file:
         problems, about = sample(subject, n, seed) if n else subject, {"questions": Path(file).name}
     else:
-        about = {"task": task or _usual_task(engine.model)}
+        about = {"task": task or usual_task(engine.model)}
         problems = measure.held_out_problems(about["task"], n or 128, seed, engine.model)
     about |= {"n": len(problems), "seed": seed, "by_latents": by_latents}
     record = about | {"model": engine.model.describe()}

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -238,9 +239,9 @@ def test_a_notebook_gets_one_bar_with_time_remaining_and_a_pipe_none(monkeypatch
         return capsys.readouterr()
 
     monkeypatch.delenv("SCIT_PROGRESS", raising=False)
-    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    monkeypatch.setattr("IPython.get_ipython", lambda: None)
     assert nested() == ("", "")
-    monkeypatch.setitem(sys.modules, "ipykernel", sys)
+    monkeypatch.setattr("IPython.get_ipython", lambda: SimpleNamespace(kernel=True))
     shown = nested()
     assert "outer:  50%" in shown.out and "<00:00" in shown.out
     assert "inner" not in shown.out and "\x1b" not in shown.out and not shown.err

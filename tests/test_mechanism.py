@@ -50,7 +50,7 @@ def test_zeros_that_break_a_model_do_not_decide():
 def test_a_weak_model_is_sent_to_solved_pairs_which_find_it():
     engine = scit.Engine(wire(KNOWN["weak"].wiring))
     plain = trace(engine, mix_chain, n=64, details=False)
-    assert plain.found.empty and plain.summary().command.endswith("--solved")
+    assert plain.found.empty and plain.summary().command.endswith("solved=True)")
     assert "Not found in any latent, with the best rate: v" in " ".join(plain.explain())
     solved = trace(engine, mix_chain, n=64, solved=True, details=False)
     assert solved.headline == "v1 is held in h1; v2 in h2; v3 in h3 and entry 3"
@@ -60,7 +60,7 @@ def test_a_weak_model_is_sent_to_solved_pairs_which_find_it():
 def test_lucky_guesses_are_not_traced():
     traced = trace(wire(KNOWN["chance"].wiring), mix_chain, n=32, solved=True)
     assert traced.reason == "guessing" and traced.found.empty
-    assert traced.summary().command.startswith("scit accuracy") and exhibits(traced)
+    assert traced.summary().command.startswith("scit.accuracy") and exhibits(traced)
 
 
 @torch.no_grad()
@@ -192,7 +192,7 @@ def test_results_open_without_torch(relay, tmp_path):
 def test_too_few_problems_give_no_answer_and_a_command(relay, ask):
     for n in (2, 15):
         result = ask(relay, mix_chain, n=n)
-        assert result.reason == "few" and result.summary().command.endswith("--n 256")
+        assert result.reason == "few" and result.summary().command.endswith("n=256)")
 
 
 def question(text, answer):

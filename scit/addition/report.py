@@ -223,7 +223,7 @@ def study_report(tables: dict[str, pd.DataFrame], protocol: Protocol) -> Report:
     picture = Exhibit(
         "similarity", "Similarity", "Compare the rows with one another.", figure, None, source
     )
-    settings = {"Provenance": protocol.hashes() | versions()}
+    settings = {"Definitions": protocol.definitions, "Provenance": protocol.hashes() | versions()}
     return Report(
         "The convergence study",
         summary,

@@ -9,7 +9,6 @@ __all__ = ['EXPERIMENTS', 'chosen', 'Battery', 'run_battery', 'with_chart', 'cha
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 import pandas as pd
@@ -17,6 +16,7 @@ import pandas as pd
 from ..basics import InputError, NotApplicable, progress
 from .experiments import Chart, Experiment, check_experiment, run_experiment
 from ..pairs import Pair
+from ..pairs.tasks import import_own
 from ..patching import Patch
 
 if TYPE_CHECKING:
@@ -397,10 +397,11 @@ def _named(name: str) -> object:
         raise InputError(
             f"There is no experiment {name!r}; use module:attribute or one of {known}."
         )
+    module, _, attribute = name.partition(":")
     try:
-        return resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"Cannot import the experiment {name!r}: {error}.") from error
+        return import_own(module.removesuffix(".py"))[attribute]
+    except (ImportError, SyntaxError, KeyError, ValueError) as error:
+        raise InputError(f"Cannot import the experiment {name!r}: {error!r}.") from error
 
 # %% ../../nbs/6_battery/50_battery.ipynb #battery
 class Battery(tuple[dict[str, pd.DataFrame], dict[str, str]]):

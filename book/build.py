@@ -10,11 +10,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import textwrap
+from contextlib import suppress
 from functools import reduce
 from pathlib import Path
+from typing import Any
 
 import nbformat
-from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+from nbformat.v4 import new_markdown_cell, new_notebook
 from ruamel.yaml import YAML
 
 import scit
@@ -37,6 +40,10 @@ def copy_chapters(pages: Path) -> None:
         for cell in notebook.cells:
             plain = re.sub(r"(?m)^#\| (export|default_exp).*\n?", "", cell.source)
             cell.source = plain.replace("README.md)", "index.md)")
+        # nbdev keeps only the title and the summary of a first cell, so the rest gets its own.
+        first = notebook.cells[0].source
+        title = re.match(r".*\n*(> .*)?", first)[0]
+        notebook.cells[:1] = map(new_markdown_cell, (title, first.removeprefix(title)))
         notebook.cells = [cell for cell in notebook.cells if cell.source.strip()]
         (copy := pages / path.relative_to(ROOT)).parent.mkdir(parents=True, exist_ok=True)
         nbformat.write(notebook, copy)
@@ -67,14 +74,27 @@ def public_names() -> dict[str, list[str]]:
     return found
 
 
+def entry(name: str, value: Any, depth: int = 3) -> str:
+    """A signature and its docstring, and those of a class's public methods."""
+    with suppress(ValueError):  # An exception class has no signature.
+        call = re.sub(r"\b(?:\w+\.)+(?=[A-Z])", "", str(inspect.signature(value)))
+        wrapped = textwrap.fill(name + call, 84, subsequent_indent="    ")
+        text = (
+            f"{'#' * depth} `{name}`\n\n```python\n{wrapped}\n```\n\n{inspect.getdoc(value) or ''}"
+        )
+        members = vars(value).items() if inspect.isclass(value) else ()
+        methods = [
+            (k, v) for k, v in members if inspect.isfunction(v) and v.__doc__ and k[0] != "_"
+        ]
+        return "\n\n".join([text, *(entry(f"{name}.{k}", v, 4) for k, v in methods)])
+    return f"### `{name}`\n\n{value.__doc__}"
+
+
 def write_reference(pages: Path) -> None:
-    cells = [
-        new_markdown_cell("# API reference\n\n> Every name that the manual shows."),
-        new_code_cell("#| hide\nimport scit\nfrom nbdev.showdoc import show_doc"),
-    ]
+    cells = [new_markdown_cell("# API reference\n\n> Every name that the manual shows.")]
     for module, names in public_names().items():
         cells.append(new_markdown_cell(f"## `{module}`"))
-        cells += [new_code_cell(f"show_doc({module}.{name})") for name in names]
+        cells += [new_markdown_cell(entry(n, getattr(sys.modules[module], n))) for n in names]
     kernel = {"name": "python3", "display_name": "python3", "language": "python"}
     nbformat.write(new_notebook(cells=cells, metadata={"kernelspec": kernel}), pages / "api.ipynb")
 

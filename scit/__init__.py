@@ -1,10 +1,11 @@
-"""The Suffix Cache Interchange Test. Public names load on first use, so importing is instant."""
+"""How a latent reasoner uses its latents. Names load on first use, so importing is instant."""
 
 __version__ = "0.1.0"
 
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
 from typing import Any
 
 _HOMES = {
@@ -40,19 +41,24 @@ _HOMES = {
 __all__ = sorted(_HOMES)
 
 
+def _import(name: str) -> Any:
+    """Import a module. Every package that is loaded by then finds its own modules on demand."""
+    module = import_module(name)
+    for package in list(globals().values()):
+        if isinstance(package, ModuleType) and hasattr(package, "__path__"):
+            vars(package).setdefault("__getattr__", partial(_submodule, package.__name__))
+    return module
+
+
 def _submodule(package: str, name: str) -> Any:
-    """A package's module, imported when it is first named."""
     if not (name.isidentifier() and find_spec(f"{package}.{name}")):
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
-    module = import_module(f"{package}.{name}")
-    if hasattr(module, "__path__"):
-        vars(module).setdefault("__getattr__", partial(_submodule, module.__name__))
-    return module
+    return _import(f"{package}.{name}")
 
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
-        return getattr(import_module(f"scit.{_HOMES[name]}"), name)
+        return getattr(_import(f"scit.{_HOMES[name]}"), name)
     return _submodule(__name__, name)
 
 

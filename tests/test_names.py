@@ -28,6 +28,10 @@ def test_names_work_as_the_docs_write_them_after_a_bare_import():
     fresh(f"import scit; {'; '.join(RELEASED)}")
 
 
+def test_a_package_that_came_in_with_another_still_finds_its_modules():
+    fresh("import scit; scit.read_result; scit.rules.digests.digest; scit.results.pages.Report")
+
+
 def test_importing_loads_no_library():
     fresh("import scit, sys; assert not {'torch', 'pandas', 'numpy'} & set(sys.modules)")
 

@@ -23,7 +23,8 @@ from ..basics import InputError
 from ..checkpoints import load
 from ..checkpoints.folders import pretrained
 from ..models import Blind, LatentModel
-from ..models.kernels import linear
+from ..models.inspection import free_memory
+from ..models.kernels import frozen_linear, linear
 from ..models.scratch import count_tokens, scratch_model
 from ..models.steps import Pause, codi_projection
 from ..models.text import published_format
@@ -182,13 +183,19 @@ def _check_lengths(model: LatentModel, data: Data) -> None:
             )
 
 # %% ../../nbs/7_training/15_preparation.ipynb #frozen
-def _frozen_forward(layer: Any, low: torch.dtype) -> Callable[[Tensor], Tensor]:
+def _frozen_forward(layer: Any, low: torch.dtype, pack: bool) -> Callable[[Tensor], Tensor]:
     """A frozen layer's product. Autocast would convert its weight again at every latent step."""
-    lowered = cache(lambda: layer.weight.to(low))
+
+    def weight() -> Tensor:
+        return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+
+    lowered = cache(lambda: weight().to(low))
+    exact = cache(lambda: frozen_linear(weight(), layer.bias, pack and low == torch.float32))
 
     def forward(x: Tensor) -> Tensor:
-        weight = lowered() if torch.is_autocast_enabled(x.device.type) else layer.weight
-        return linear(x, weight.T if isinstance(layer, Conv1D) else weight, layer.bias)
+        if torch.is_autocast_enabled(x.device.type):
+            return linear(x, lowered(), layer.bias)
+        return exact()(x)
 
     return forward
 
@@ -206,8 +213,10 @@ def adapt(recipe: Recipe, model: LatentModel) -> dict[str, Any]:
         for name, layer in model.lm.named_modules()
         if type(layer) in (torch.nn.Linear, Conv1D) and re.search(r"\.\d+\.", name)
     }
+    size = sum(layer.weight.nbytes for layer in layers.values())
+    pack = 2 * size < free_memory(torch.device("cpu")) / 3
     for layer in layers.values():
-        layer.forward = _frozen_forward(layer, getattr(torch, recipe.precision))
+        layer.forward = _frozen_forward(layer, getattr(torch, recipe.precision), pack)
     config = LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,  # type: ignore[arg-type]

@@ -19,9 +19,8 @@ import pandas as pd
 
 from .patching import Patch
 from .rules.carrier_rules import SEGMENTS, WHOLE, called
-from .rules.digests import Changes, Digest, changed, digest
 from .rules.gate import at_chance
-from .rules.verdicts import Verdict
+from .rules.verdicts import Changes, Digest, Verdict, changed, digest
 from .stats import wilson
 
 # %% ../nbs/5_rules/25_audits.ipynb #input

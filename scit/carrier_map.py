@@ -17,11 +17,9 @@ from matplotlib.figure import Figure
 from .audits import NEEDS_RERUN
 from .basics import InputError
 from .patching import CLEAN, Patch
-from .plots.stacks import row_names, stacked
-from .plots.style import chart
+from .plots.style import chart, row_names, stacked
 from .rules import wording
-from .rules.digests import Digest
-from .rules.verdicts import Verdict
+from .rules.verdicts import Digest, Verdict
 from .stats import wilson
 
 # %% ../nbs/8_results/15_carrier_map.ipynb #call

@@ -19,16 +19,22 @@ import pandas as pd
 from . import __version__
 from .basics import InputError, atomic, check_free, holding, own_files, progress, replacing
 from .comparison import MAX_COMPARED, cell_name, compare
-from .grid.cell_tables import cell_tables
 from .grid.cells import EXECUTED, read_cells
-from .grid.notebook_pages import notebook_page
-from .grid.report import brief, grid_report, map_exhibit
-from .grid.tables import CAPTIONS, Entry, axis_table, read_entry, verdict_tables, with_axes
+from .grid.report import brief, grid_report, map_exhibit, notebook_page
+from scit.grid.tables import (
+    CAPTIONS,
+    Entry,
+    axis_table,
+    cell_tables,
+    read_entry,
+    verdict_tables,
+    with_axes,
+)
 from .plots.style import Exhibit
 from .results import REPORT, SCORES, refusal
 from .results.pages import MAX_PAGE_ROWS, Section, figure_files, page_files, write_files
-from .rules.digests import Changes, changed
 from .rules.gate import Thresholds
+from .rules.verdicts import Changes, changed
 from .table_files import format_table, read_parquet, with_intervals
 
 # %% ../nbs/9_grids/45_collect.ipynb #collection

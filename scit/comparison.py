@@ -24,12 +24,11 @@ from .patching import CLEAN, Patch
 from .plots.style import WIDTH, Exhibit, chart, dots, footer
 from .results import REPORT, kind_in, read_result, refusal
 from .results.pages import Report, Section, page_files, write_files
-from .rules.digests import Changes, digest
 from .rules.evidence import Estimate, estimate, patch_of
 from .rules.formats import upgraded
 from .rules.gate import MIN_PAIRS
 from .rules.records import Result, Sentence, Summary, as_card, as_text
-from .rules.verdicts import Verdict
+from .rules.verdicts import Changes, Verdict, digest
 from .stats import difference_interval
 from .table_files import format_table, interval_text, latex_text
 

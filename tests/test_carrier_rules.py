@@ -11,11 +11,10 @@ from scipy.stats import binom
 
 from scit import InputError, Patch, audits
 from scit.rules.carrier_rules import Setting
-from scit.rules.digests import digest
 from scit.rules.evidence import Measure, from_rows
 from scit.rules.formats import measure_named
 from scit.rules.gate import Thresholds
-from scit.rules.verdicts import Verdict, judge
+from scit.rules.verdicts import Verdict, digest, judge
 from scit.stats import difference_interval, mean_interval, rate_interval
 from scit.training.calibration import errors_by_n
 

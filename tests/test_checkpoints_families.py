@@ -12,7 +12,7 @@ from mock_hub import Hub
 from standins import write_state
 
 from scit.basics import InputError
-from scit.checkpoints import base_models, load
+from scit.checkpoints import building, load
 from scit.checkpoints.folders import save
 from scit.engine import Engine
 from scit.locations import releases
@@ -73,7 +73,7 @@ def assert_as_upstream(model, key):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    monkeypatch.setattr(base_models, "known_backbones", dict)
+    monkeypatch.setattr(building, "known_backbones", dict)
     hub = Hub(tmp_path, monkeypatch)
     hub.gated = ()
     return hub

@@ -24,10 +24,9 @@ from tiny_checkpoints import (
 )
 
 from scit.basics import InputError
-from scit.checkpoints import base_models as bases
+from scit.checkpoints import building as bases
 from scit.checkpoints import fingerprint, load
-from scit.checkpoints.base_models import make_config
-from scit.checkpoints.building import empty_lm
+from scit.checkpoints.building import empty_lm, make_config
 from scit.checkpoints.folders import pretrained, save
 from scit.locations import known_backbones, pinned, releases
 from scit.models import Format, LatentModel

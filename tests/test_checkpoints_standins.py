@@ -12,7 +12,7 @@ from standins import GPT2, LAYOUTS, SMOL, write_standin
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from scit.checkpoints import load
-from scit.checkpoints.base_models import make_config
+from scit.checkpoints.building import make_config
 from scit.engine import Engine
 from scit.locations import known_backbones
 from scit.pairs import Pair

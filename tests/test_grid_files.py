@@ -15,7 +15,7 @@ from notebook_files import write_notebook
 from scit.basics import InputError, data_path, read_yaml
 from scit.grid import Grid, identity, plan, read_cells, read_grid, run_grid
 from scit.grid.cells import write_manifest
-from scit.grid.executors import shares, slurm_options, visible_gpus
+from scit.grid.workers import shares, slurm_options, visible_gpus
 
 PARAMETERS = """
 %config InlineBackend.figure_format = "svg"

@@ -17,7 +17,7 @@ from notebook_files import write_notebook
 
 from scit.basics import InputError
 from scit.grid import Grid, plan, read_cells, run_grid
-from scit.grid.executors import usable_cores
+from scit.grid.workers import usable_cores
 
 IMPORTS = "import json, os, subprocess, time\nfrom pathlib import Path"
 # A cell notes each start, writes half of its result, and waits while its `hold` file exists.
@@ -241,7 +241,7 @@ def test_text_stays_text(tmp_path):
 def test_kernels_get_their_share_of_the_machine(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setattr("scit.grid.executors.usable_cores", lambda: 6)
+    monkeypatch.setattr("scit.grid.workers.usable_cores", lambda: 6)
     code = """
 share = os.environ["CUDA_VISIBLE_DEVICES"], os.environ["OMP_NUM_THREADS"]
 Path(out, "square").write_text(" ".join(share))
@@ -298,7 +298,7 @@ slurm = pytest.mark.skipif(
 
 @slurm
 def test_slurm_runs_a_job_array(tmp_path, monkeypatch):
-    monkeypatch.setattr("scit.grid.executors.MAX_ARRAY", 2)
+    monkeypatch.setattr("scit.grid.workers.MAX_ARRAY", 2)
     grid, out = grid_of(tmp_path, SQUARE + "assert x != 4", x=[2, 3, 4]), tmp_path / "o u't"
     with pytest.raises(InputError, match="Slurm did not take"):
         run_grid(grid, out, executor="slurm", slurm={"partition": "no-such-partition"})

@@ -29,7 +29,7 @@ def test_names_work_as_the_docs_write_them_after_a_bare_import():
 
 
 def test_a_package_that_came_in_with_another_still_finds_its_modules():
-    fresh("import scit; scit.read_result; scit.rules.digests.digest; scit.results.pages.Report")
+    fresh("import scit; scit.read_result; scit.rules.verdicts.digest; scit.results.pages.Report")
 
 
 def test_importing_loads_no_library():

@@ -13,7 +13,7 @@ from scit import InputError, Pair, Thresholds
 from scit.battery import EXPERIMENTS, Experiment, protocol
 from scit.models.scratch import scratch_model
 from scit.pairs.tasks import get_task
-from scit.rules.digests import digest
+from scit.rules.verdicts import digest
 
 CALL = ("status", "segment", "component", "needs_hidden", "necessity")
 LATENT = ("active_carrier", "latent", "v", False, "full")

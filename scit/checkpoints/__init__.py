@@ -15,16 +15,17 @@ import torch
 from torch import nn
 
 from ..basics import InputError, settle
-from .adapters import Tensors, check_options, split
-from scit.checkpoints.base_models import (
+from scit.checkpoints.building import (
     Base,
+    Plan,
     base_in,
     base_with_shape,
     baseline,
+    build,
     check_style,
     named_base,
+    plan,
 )
-from .building import Plan, build, plan
 from .folders import default_dtype, open_folder, open_weights, public_tensors
 from .instruct import named_step, soft_thinker
 from scit.checkpoints.published import (
@@ -35,6 +36,7 @@ from scit.checkpoints.published import (
     usual_family,
     wiring,
 )
+from .weights import Tensors, check_options, split
 from scit.locations import (
     ADAPTER_FILES,
     OWN_FILES,

@@ -19,11 +19,19 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from ..basics import InputError, replacing, settle
-from .adapters import Stored, Tensors, split, unwrapped
-from .base_models import Base, base_in, make_config, named_base, quiet_transformers
-from .building import build, fill, plan, weights_of
+from scit.checkpoints.building import (
+    Base,
+    base_in,
+    build,
+    fill,
+    make_config,
+    named_base,
+    plan,
+    quiet_transformers,
+    weights_of,
+)
 from .published import survey
-from .weights import Weights
+from .weights import Stored, Tensors, Weights, split, unwrapped
 from ..locations import Location, locate_backbone, weight_files
 from ..models import Blind, Format, LatentModel
 from ..models.steps import from_data, to_data

@@ -14,7 +14,7 @@ from typing import Any
 from torch import nn
 
 from ..basics import InputError
-from .base_models import Base
+from .building import Base
 from ..models import Format, LatentModel
 from ..models.steps import OnToken, Soft
 

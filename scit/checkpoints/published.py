@@ -15,10 +15,8 @@ from typing import Any
 from torch import nn
 
 from ..basics import InputError
-from .adapters import Stored, lora_layers, unwrapped
-from .base_models import Base
-from .building import Plan, fill, weights_of
-from .weights import Weights
+from .building import Base, Plan, fill, weights_of
+from .weights import Stored, Weights, lora_layers, unwrapped
 from ..models.steps import Gaussian, OnToken, Pause, Soft, codi_projection
 from ..models.text import Encoder, Format, published_format
 

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from ..basics import InputError
-from .base_models import Base, baseline, end_ids, unpack_tokenizer
+from .building import Base, baseline, end_ids, unpack_tokenizer
 from .instruct import named_step, soft_thinker
 from ..models import Format, LatentModel
 from ..models.backbones import check_architecture

@@ -35,11 +35,16 @@ from scit.engine.requests import (
     Cases,
     Prompts,
     as_cases,
+    candidates_for,
     check_sweep,
     entry_bytes,
+    frame,
+    read_replies,
     source_of,
+    with_outcomes,
 )
 from .requests import Case as Case
+from .requests import read_answer as read_answer
 from scit.engine.scoring import (
     AnswerTree,
     Sampling,
@@ -52,8 +57,6 @@ from scit.engine.scoring import (
 )
 from .store import Store, stack
 from .sweeps import Pass, Sweeper
-from .tables import candidates_for, frame, read_replies, with_outcomes
-from .tables import read_answer as read_answer
 from ..models import LatentModel
 from ..models.backbones import Backbone, checked_backbone, own_scores
 from ..models.inspection import check_placement, fingerprint, modifications

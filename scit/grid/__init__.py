@@ -26,7 +26,6 @@ from scit.grid.cells import (
     sweep,
     write_manifest,
 )
-from .executors import run_locally, run_on_slurm, slurm_options
 from .files import Grid, read_grid  # noqa: F401
 from .identity import Plan, locate, plan, prepare
 from scit.grid.parameters import (  # noqa: F401
@@ -42,6 +41,7 @@ from scit.grid.parameters import (  # noqa: F401
     Text,
     near_miss,
 )
+from .workers import run_locally, run_on_slurm, slurm_options
 
 # %% ../../nbs/9_grids/30_grid.ipynb #all
 _all_ = [

@@ -19,9 +19,19 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from ..basics import InputError, NotApplicable
-from .fused import FusedStack, Route, Rule, adapters, can_fuse, dense, is_plain, pick
 from .inspection import check_placement, free_memory, is_out_of_memory, modifications
-from .kernels import PackedLinear, linear
+from scit.models.kernels import (
+    FusedStack,
+    PackedLinear,
+    Route,
+    Rule,
+    adapters,
+    can_fuse,
+    dense,
+    is_plain,
+    linear,
+    pick,
+)
 
 # %% ../../nbs/3_models/10_backbones.ipynb #check-architecture
 def check_architecture(config: Any) -> None:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from . import ROLES, LatentModel, Role
 from .backbones import Backbone, attention
-from .fused import Route, Rule, pick
+from .kernels import Route, Rule, pick
 
 # %% ../../nbs/3_models/25_rollout.ipynb #state
 @dataclass(frozen=True, eq=False)

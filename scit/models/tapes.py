@@ -19,7 +19,7 @@ from torch import Tensor
 
 from . import ROLES, LatentModel
 from .backbones import Backbone, attention
-from .fused import Route, Rule
+from .kernels import Route, Rule
 from .rollout import Sight, State, Tap, bands, prefill, roles_at
 
 # %% ../../nbs/3_models/26_tapes.ipynb #tape

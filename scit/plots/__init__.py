@@ -17,8 +17,21 @@ from matplotlib.figure import Figure
 from ..basics import InputError
 from ..battery import Chart, chart_of
 from .cache import plot_patch  # noqa: F401
-from .stacks import MODEL, Tables, stacked, with_models
-from .style import GREY, WIDTH, chart, curves, dots, footer, heat, levels, plain
+from scit.plots.style import (
+    GREY,
+    MODEL,
+    WIDTH,
+    Tables,
+    chart,
+    curves,
+    dots,
+    footer,
+    heat,
+    levels,
+    plain,
+    stacked,
+    with_models,
+)
 
 # %% ../../nbs/8_results/10_plots.ipynb #all
 _all_ = ["plot_patch"]

@@ -19,11 +19,10 @@ from ..patching import CLEAN, HIDDEN, Patch
 from ..plots import sample_size
 from ..plots.cache import plot_cache
 from ..plots.style import GREY, WIDTH, Exhibit, chart, dots, footer
-from ..rules.digests import Digest
 from ..rules.evidence import patch_of
 from ..rules.formats import upgraded
 from ..rules.terms import describe
-from ..rules.verdicts import Verdict
+from ..rules.verdicts import Digest, Verdict
 
 # %% ../../nbs/8_results/32_evidence.ipynb #rates
 SCORED, WRITTEN = "by rank", "in writing"

@@ -31,12 +31,11 @@ from scit.results.evidence import (
 )
 from .examples import browser
 from .pages import Report, Section, render_page
-from ..rules.digests import Digest, digest
 from ..rules.formats import unavailable
 from ..rules.gate import COLUMNS
 from ..rules.records import Result
 from ..rules.terms import SOURCES, describe
-from ..rules.verdicts import Verdict
+from ..rules.verdicts import Digest, Verdict, digest
 from ..table_files import table_path
 
 # %% ../../nbs/8_results/35_report.ipynb #subject

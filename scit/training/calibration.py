@@ -22,9 +22,8 @@ from ..models import LatentModel
 from ..pairs.support import own_tasks
 from ..patching import HIDDEN
 from ..rules.carrier_rules import LATENT, PROMPT, Call, rule
-from ..rules.digests import digest
 from ..rules.evidence import Evidence, Outcomes, estimate
-from ..rules.verdicts import Verdict
+from ..rules.verdicts import Verdict, digest
 from ..templates import Task
 
 # %% ../../nbs/7_training/25_calibration.ipynb #outcome

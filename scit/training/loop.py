@@ -29,14 +29,17 @@ from ..patching import Patch
 from .objectives import StepHead, losses
 from .optimizers import learning_rate, make_optimizers, stage
 from scit.training.preparation import (
+    UNFINISHED,
     adapt,
     check_recipe,
+    claim,
     held_out,
+    identity,
+    kept_folder,
     starting_model,
     training_data,
 )
 from .recipes import Recipe, read_recipe
-from .run_folders import UNFINISHED, claim, identity, kept_folder
 
 # %% ../../nbs/7_training/20_training.ipynb #run
 class _Run:

@@ -39,7 +39,7 @@ def contents(
     joined = map(np.concatenate, zip(*parts, strict=True))
     return dict(zip(("h", "entry", "token"), joined, strict=True))
 
-
+# %% ../../nbs/6_battery/76_lenses.ipynb #features
 def _features(vectors: NDArray[Any], rounding: float) -> NDArray[Any]:
     """Vectors [problem, layer, ...] or [problem, width], along their principal directions."""
     layers = vectors.reshape(len(vectors), vectors.shape[1] if vectors.ndim > 2 else 1, -1)

@@ -134,4 +134,5 @@ def from_rows(rows: pd.DataFrame, sequential: bool = False) -> Evidence:
 # %% ../../nbs/5_rules/05_evidence.ipynb #from-rates
 def from_rates(rates: Mapping[Measure, tuple[float, int]]) -> Evidence:
     """From each measure's rate and number of pairs, as a paper prints them."""
-    return Evidence({key: _rate(rate, n, n, False) for key, (rate, n) in rates.items()})
+    plain = {key: (float(rate), int(n)) for key, (rate, n) in rates.items()}
+    return Evidence({key: _rate(rate, n, n, False) for key, (rate, n) in plain.items()})

@@ -138,7 +138,7 @@ def compare(check: Check, found: Estimate | None) -> Check:
     holds = {">=": excess >= 0, "<=": excess <= 0, "<": excess < 0, "low >": found.low > bar}
     outcome = "passed" if holds[check.relation] else "failed"
     straddles = found.low < bar < found.high and check.relation != "low >"
-    return replace(check, outcome=outcome, borderline=straddles, **vars(found))
+    return replace(check, outcome=outcome, borderline=bool(straddles), **vars(found))
 
 # %% ../../nbs/5_rules/08_gate.ipynb #gate
 MIN_PAIRS = 16  # With fewer distinct pairs than this, nothing is concluded.

@@ -3,7 +3,10 @@
 import argparse
 import copy
 import json
+import os
 import shutil
+import subprocess
+import sys
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -262,6 +265,61 @@ def test_a_changed_model_does_not_claim_its_checkpoints_hash(base, codi, tmp_pat
     others.append(model.describe())
     assert len({first, *(other["checkpoint_hash"] for other in others)}) == 4
     assert {other["changed_from"] for other in others} == {first}
+
+
+CHANGES = """
+from functools import partial
+import torch
+from scit.checkpoints import load
+
+def add(module, given, out, by):
+    return out + by
+
+def scaled(module, given, out):
+    return out * SCALE if type(module).__name__ in {"LayerNorm", "RMSNorm", "Other"} else out
+
+def hash_after(change):
+    model = load("tiny-natural", device="cpu")
+    change(model, model.lm.transformer.ln_f)
+    return model.describe()["checkpoint_hash"]
+
+def subclass(factor):
+    class Scaled(torch.nn.LayerNorm):
+        def forward(self, x):
+            return factor * super().forward(x)
+    return lambda model, norm: setattr(norm, "__class__", Scaled)
+
+def steer(axis):
+    hook = partial(add, by=torch.eye(64)[axis])
+    return lambda model, norm: norm.register_forward_hook(hook)
+
+changes = [
+    *(steer(0), steer(1), subclass(2), subclass(3)),
+    lambda model, norm: norm.register_forward_hook(lambda m, given, out: out * model.steps),
+    lambda model, norm: norm.register_forward_hook(lambda m, given, out: out + model.steps),
+    lambda model, norm: setattr(norm, "forward", lambda x: x),
+    lambda model, norm: norm.weight.data.mul_(2),
+]
+hashes = list(map(hash_after, changes))
+for SCALE in (2, 3):
+    hashes.append(hash_after(lambda model, norm: norm.register_forward_hook(scaled)))
+"""
+
+
+def test_a_changed_models_hash_follows_the_change_and_not_the_process():
+    exec(CHANGES, here := {"__name__": "notebook"})
+    assert len(set(here["hashes"])) == 10
+    assert all(one.startswith("changed-") for one in here["hashes"])
+    command = [sys.executable, "-c", f"\n\n{CHANGES}print(*hashes)"]
+    there = subprocess.check_output(command, text=True, env=os.environ | {"PYTHONHASHSEED": "1"})
+    assert there.split() == here["hashes"]
+
+
+def test_a_hook_before_all_modules_is_a_change():
+    model = load("tiny-natural", device="cpu")
+    with nn.modules.module.register_module_forward_pre_hook(lambda *_: None):
+        assert "changed_from" in model.describe()
+    assert "changed_from" not in model.describe()
 
 
 def test_saving_replaces_only_what_scit_wrote(public, tmp_path):

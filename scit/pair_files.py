@@ -185,13 +185,9 @@ def _pair(row: Row, names: Sequence[str]) -> Pair:
 
 def _fact(cell: Any) -> int | float | str:
     text = str(cell)
-    return (
-        int(text)
-        if re.fullmatch(r"\d{1,9}", text)
-        else float(text)
-        if re.fullmatch(r"\d+\.\d+", text)
-        else text
-    )
+    if re.fullmatch(r"\d{1,9}", text):
+        return int(text)
+    return float(text) if re.fullmatch(r"\d+\.\d+", text) else text
 
 # %% ../nbs/2_pairs/40_pair_files.ipynb #read-pairs
 def read_pairs(path: str | Path, n: int | None = None, seed: int = 0) -> list[Pair]:

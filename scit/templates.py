@@ -212,7 +212,6 @@ class Task:
     options: Sequence[str] = ()
     depths: Depths | None = None
     depth: int | None = None
-
     wordings: Mapping[str, str] = field(init=False)
     wording: Template = field(init=False)
     space: Space = field(init=False)

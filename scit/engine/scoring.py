@@ -9,6 +9,7 @@ __all__ = ['TREE_TOKENS', 'AnswerTree', 'check_finite', 'score', 'tree_columns',
 # %% ../../nbs/4_engine/15_scoring.ipynb #imports
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +31,8 @@ class _Row(NamedTuple):
     picks: list[list[tuple[int, int]]]  # for each token of each answer: a node, a place in `wanted`
 
 
-def _grow(trunk: Sequence[int], answers: Sequence[Sequence[int]]) -> _Row:
+@lru_cache(2**12)
+def _grow(trunk: tuple[int, ...], answers: tuple[tuple[int, ...], ...]) -> _Row:
     """One row's tree. Its nodes are numbered in the order of feeding, the trunk's first."""
     edges = {(node - 1, token): node for node, token in enumerate(trunk)}
     wanted, picks = [dict[int, int]() for _ in trunk], []
@@ -56,7 +58,8 @@ class AnswerTree:
     ) -> None:
         trunk = model.lead_ids() if trunk is None else trunk
         distinct = {row: place for place, row in enumerate(dict.fromkeys(map(tuple, answers)))}
-        rows = [_grow(trunk, [model.answer_ids(answer) for answer in row]) for row in distinct]
+        spelled = {answer: (*model.answer_ids(answer),) for answer in set().union(*distinct)}
+        rows = [_grow((*trunk,), (*map(spelled.__getitem__, row),)) for row in distinct]
         size, count = max(len(row.edges) for row in rows), max(map(len, distinct))
         widest = max(len(tokens) for row in rows for tokens in row.wanted)
         longest = max((len(path) for row in rows for path in row.picks), default=0)

@@ -7,6 +7,7 @@ __all__ = ['ACTIVATIONS', 'onednn_works', 'linear', 'PackedLinear', 'frozen_line
            'FusedStack', 'adapters', 'can_fuse']
 
 # %% ../../nbs/3_models/08_kernels.ipynb #imports
+import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -30,9 +31,7 @@ def onednn_works() -> bool:
         packed = torch.ops.mkldnn._reorder_linear_weight(weight, 256)
         trials = [
             (kernel(x, weight, bias, "none", [], ""), y),
-            (kernel(x, packed, bias, "gelu", [], "none"), F.gelu(y)),
-            (kernel(x, packed, bias, "gelu", [], "tanh"), F.gelu(y, approximate="tanh")),
-            (kernel(x, packed, bias, "swish", [], ""), F.silu(y)),
+            (kernel(x, packed, bias, "none", [], ""), y),
             (kernel.binary(x, y, packed, bias, "add"), y + y),
         ]
         return all(torch.allclose(found, right, 1e-4, 1e-4) for found, right in trials)
@@ -100,14 +99,18 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
 }
-_FUSED = {
-    None: ("none", ""),
-    "gelu": ("gelu", "none"),
-    "gelu_tanh": ("gelu", "tanh"),
-    "silu": ("swish", ""),
-}
+
+
+def _activate(y: Tensor, name: str | None) -> Tensor:
+    """The activation, written over `y`."""
+    if name != "gelu_tanh":
+        return torch.ops.aten.gelu_(y) if name else y
+    slope = y.new_tensor(math.sqrt(8 / math.pi))
+    for rows in y.detach().view(-1, y.shape[-1]).split(max(2**19 // y.shape[-1], 1)):
+        gate = torch.addcmul(slope, rows, rows, value=0.044715 * math.sqrt(8 / math.pi))
+        rows.mul_(gate.mul_(rows).sigmoid_())
+    return y
 
 # %% ../../nbs/3_models/08_kernels.ipynb #packed
 class PackedLinear:
@@ -133,11 +136,11 @@ class PackedLinear:
             self._stored = torch.ops.mkldnn._reorder_linear_weight(self._stored, 256)
         elif self.pack and before < 128 <= self._rows:
             self._stored = self.weight.contiguous()
-        kernel = torch.ops.mkldnn._linear_pointwise
         if residual is not None and self.activation is None:
-            return kernel.binary(x, residual, self._stored, self.bias, "add")
-        name, variant = _FUSED[self.activation]
-        y = kernel(x, self._stored, self.bias, name, [], variant)
+            return torch.ops.mkldnn._linear_pointwise.binary(
+                x, residual, self._stored, self.bias, "add"
+            )
+        y = _activate(_product(x, self._stored, self.bias), self.activation)
         return y if residual is None else y + residual
 
 # %% ../../nbs/3_models/08_kernels.ipynb #through

@@ -1,18 +1,42 @@
 """Everything runs on a device that refuses mixed devices and float64, and agrees with the CPU."""
 
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 from forking import context
 
 from scit import devices
+from scit.addition.protocol import load_protocol
+from scit.addition.substitution import load_substitution
 from scit.cli import main
+
+
+@contextmanager
+def least_study():
+    """The second study with every stage and both architectures, but few networks and updates."""
+    protocol, settings = load_protocol(), replace(load_substitution(), steps=2)
+    cast = {settings.recipient, *settings.donors.values(), *protocol.extras}
+    smaller = {
+        "roles": {name: role for name, role in protocol.roles.items() if name in cast},
+        "conditions": {name: pair for name, pair in protocol.conditions.items() if {*pair} <= cast},
+        "thresholds": protocol.thresholds[:2],
+        "epochs": 2,
+    }
+    with (
+        patch.object(devices, "MINIATURE", devices.MINIATURE | smaller),
+        patch("scit.addition.cell.load_substitution", return_value=settings),
+    ):
+        yield
 
 
 def on_the_pretend_device(job):
     import pretend_device  # noqa: F401
 
-    return devices.check_device("pretend", [job])
+    with least_study():
+        return devices.check_device("pretend", [job])
 
 
 def refusals():

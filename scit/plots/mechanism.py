@@ -80,7 +80,7 @@ def plot_counts(used: Usage) -> Figure:
     ax.set(xlabel="latents taken before the answer", ylabel="greedy accuracy")
     return figure
 
-
+# %% ../../nbs/8_results/12_mechanism_plots.ipynb #one-step
 def plot_steps(used: Usage) -> Figure:
     """Accuracy when one step alone is replaced."""
     figure, axes = chart("Accuracy with one step replaced", (6.2, 3.2), 1, 2, sharey=True)
@@ -177,7 +177,7 @@ class _Sheet:
         style |= {"color": colour, "lw": width, "connectionstyle": f"arc3,rad={bend}"}
         self.ax.add_patch(FancyArrowPatch(start, end, **style))
 
-
+# %% ../../nbs/8_results/12_mechanism_plots.ipynb #fitting
 def _cut(text: str, most: int) -> str:
     return text if len(text) <= most else text[: max(most - 1, 0)] + "…"
 
@@ -375,7 +375,7 @@ def plot_prompt(table: pd.DataFrame) -> Figure:
     ax.set(xlabel="value that the answer follows", ylabel="field taken from the donor")
     return figure
 
-
+# %% ../../nbs/8_results/12_mechanism_plots.ipynb #entry-parts
 def plot_parts(title: str, table: pd.DataFrame, part: str, floor: float) -> Figure:
     """The rate of each `part` that was tried, in a panel for each entry."""
     entries = list(table.groupby("latent"))[:3]

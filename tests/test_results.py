@@ -2,8 +2,6 @@
 
 import base64
 import csv
-import gc
-import io
 import json
 import re
 import resource
@@ -17,20 +15,18 @@ from xml.etree import ElementTree
 import numpy as np
 import pandas as pd
 import pytest
-from fontTools.subset import Options
 
 import scit
 from scit.basics import InputError, write_text
 from scit.battery import Chart, Experiment
 from scit.engine.summaries import measure
 from scit.patching import Patch
-from scit.plots.style import chart
 from scit.results import check_out, read_result, save_result, write_table
 from scit.results.evidence import SCORED, WRITTEN, verdict_examples
 from scit.results.examples import MAX_EXAMPLES, browser
 from scit.results.report import render_report, report_of
+from scit.rules.digests import digest
 from scit.rules.terms import describe
-from scit.rules.verdicts import digest
 from scit.table_files import read_parquet
 
 STORED = Path(__file__).parent / "fixtures" / "result-v1"
@@ -287,12 +283,3 @@ def test_results_and_collecting_need_no_torch():
     code += f"scit.results.report.report_of(scit.read_result({str(STORED)!r}))\n"
     code += "assert not {'torch', 'seaborn'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def test_saving_a_figure_leaves_the_process_as_it_was_even_if_it_fails():
-    figure, _ = chart("A fine title")
-    dropped = Options().drop_tables
-    figure.savefig(io.BytesIO(), format="pdf")
-    with pytest.raises(ValueError, match="not supported"):
-        figure.savefig(io.BytesIO(), format="papyrus")
-    assert Options().drop_tables == dropped and gc.isenabled()

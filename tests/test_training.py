@@ -75,6 +75,7 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
         {"objective": "answer", "step_weight": 1},
         {"objective": "pause", "pause_per_step": True, "optimizer": "muon"},
         {"model": None, "lora": {"rank": 2, "dropout": 0.5}},
+        {"model": None, "lora": {"rank": 2}, "standardize": True, "optimizer": "muon"},
     ],
 )
 def test_every_kind_of_run_resumes_exactly(tmp_path, monkeypatch, backbone, extra):
@@ -111,6 +112,17 @@ def test_a_lora_checkpoint_scores_like_the_model_that_was_trained(tmp_path, back
         scit.interchange(m, pairs, [Patch()]) for m in (run.model, scit.load(tmp_path / "out"))
     )
     assert (live["logp_recipient"] - loaded["logp_recipient"]).abs().max() < 1e-3
+
+
+def test_a_standardized_projection_is_saved_as_an_ordinary_one(tmp_path, backbone):
+    changes = {"model": None, "backbone": backbone, "standardize": True, "learning_rate": 0.05}
+    run = training._Run(read_recipe(SMALL | changes), "cpu")
+    training._loop(run, tmp_path / "out")
+    loaded, states = scit.load(tmp_path / "out"), torch.randn(8, 16)
+    assert type(loaded.projection[1]) is torch.nn.Linear is not type(run.model.projection[1])
+    torch.testing.assert_close(
+        loaded.projection(states), run.model.projection(states), atol=1e-4, rtol=0
+    )
 
 
 def test_repair_continues_from_a_checkpoint_and_widens_its_record(tmp_path):
@@ -181,6 +193,7 @@ def test_another_recipe_overwrites_only_when_told_to(tmp_path):
         ({"earlier_stages": 0.3}, "needs objective: coconut"),
         ({"objective": "pause", "step_weight": 1}, "neither pause nor coconut"),
         ({"tasks": ["balls", "books[holdout=0]"]}, "trained on all"),
+        ({"objective": "coconut", "standardize": True}, "needs a new projection"),
         ({"lora": {}}, "lora needs a backbone"),
         ({"objective": "coconut", "steps": 3}, "multiple of latents_per_stage"),
         ({"interchange": [{"patch": {"layers": [5]}, "transfer": 1}]}, "Layer 5"),

@@ -4,6 +4,7 @@ step_weight: 2
 backbone: openai-community/gpt2
 revision: 607a30d783dfa663caf39e06633721c8d4cfcd7e
 lora: {rank: 32, alpha: 32, dropout: 0}
+standardize: true
 tasks: [chain]
 steps: 5
 optimizer: muon

@@ -7,10 +7,8 @@ __all__ = ['PALETTE', 'GREY', 'MARKERS', 'WIDTH', 'MODEL', 'Tables', 'plain', 'C
            'dots', 'curves', 'heat', 'stacked', 'row_names', 'with_models']
 
 # %% ../../nbs/8_results/05_style.ipynb #imports
-import gc
 import io
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from itertools import cycle
 from typing import Any, NamedTuple, TypeAlias
 
@@ -41,32 +39,13 @@ class Chart(Figure):
     """A figure that shows itself in a notebook without pyplot, and saves no Type 3 fonts."""
 
     def savefig(self, *arguments: Any, **options: Any) -> None:
-        with matplotlib.rc_context({"pdf.fonttype": 42, "ps.fonttype": 42}), _quick_fonts():
+        with matplotlib.rc_context({"pdf.fonttype": 42, "ps.fonttype": 42}):
             super().savefig(*arguments, **options)
 
     def _repr_png_(self) -> bytes:
         image = io.BytesIO()
         self.savefig(image, format="png", dpi=80, facecolor="white")
         return image.getvalue()
-
-# %% ../../nbs/8_results/05_style.ipynb #quick-fonts
-_TYPESETTING = ("GDEF", "GPOS", "GSUB", "MATH", "kern")
-
-
-@contextmanager
-def _quick_fonts() -> Iterator[None]:
-    from fontTools.subset import Options
-
-    dropped = getattr(Options, "_drop_tables_default", [])
-    usual, collecting = len(dropped), gc.isenabled()
-    dropped.extend(_TYPESETTING)
-    gc.disable()
-    try:
-        yield
-    finally:
-        del dropped[usual:]
-        if collecting:
-            gc.enable()
 
 # %% ../../nbs/8_results/05_style.ipynb #chart-function
 def chart(

@@ -33,9 +33,11 @@ from scit.training.preparation import (
     adapt,
     check_recipe,
     claim,
+    folded,
     held_out,
     identity,
     kept_folder,
+    standardize,
     starting_model,
     training_data,
 )
@@ -52,6 +54,8 @@ class _Run:
         self.identity, simcot = identity(recipe, self.data, model), recipe.objective == "simcot"
         self.decoder = copy.deepcopy(model.lm).requires_grad_(True) if simcot else None
         self.head = StepHead(model.width, self.data.sample) if recipe.step_weight else None
+        if recipe.standardize:
+            standardize(model, self.data.sample)
         self.lora = adapt(recipe, model)
         self.dropouts = [m for name, m in model.lm.named_modules() if "lora_dropout" in name]
         parts = [m for m in (model.lm, model.projection, self.decoder, self.head) if m is not None]
@@ -126,6 +130,7 @@ def _snapshot(run: _Run, done: int) -> LatentModel:
     """The model as a user would get it after `done` updates."""
     model = _at_stage(run, stage(run.recipe, run.model.steps, done - 1))
     model.lm.eval()
+    model = folded(model) if run.recipe.standardize else model
     if not (minimum := run.recipe.minimum_steps):
         return model
     latents = rollout(model, [problem.prompt for problem in run.data.sample[:64]]).latents

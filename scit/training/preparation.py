@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['MAX_CONTEXT', 'UNFINISHED', 'Data', 'training_data', 'held_out', 'starting_model', 'check_recipe', 'adapt',
-           'identity', 'kept_folder', 'kept_checkpoints', 'claim']
+           'standardize', 'folded', 'identity', 'kept_folder', 'kept_checkpoints', 'claim']
 
 # %% ../../nbs/7_training/15_preparation.ipynb #imports
+import copy
 import hashlib
 import json
 import random
@@ -233,6 +234,48 @@ def adapt(recipe: Recipe, model: LatentModel) -> dict[str, Any]:
     about = {"alpha": lora.alpha, "layers": list(layers)}
     return about | ({"backbone": recipe.backbone} if public else {})
 
+# %% ../../nbs/7_training/15_preparation.ipynb #standardized
+class _Standardized(torch.nn.Linear):
+    """A linear layer that learns on inputs of mean 0 and deviation 1, as in `sample`."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, layer: torch.nn.Linear, sample: Tensor) -> None:
+        super().__init__(layer.in_features, layer.out_features, device="meta")
+        self.weight, self.bias = layer.weight, layer.bias
+        self.register_buffer("mean", sample.mean(0))
+        self.register_buffer("deviation", sample.std(0) + 1e-6)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward((x - self.mean) / self.deviation)
+
+    @torch.no_grad()
+    def folded(self) -> torch.nn.Linear:
+        """The same function as an ordinary layer."""
+        plain = torch.nn.Linear(self.in_features, self.out_features, device="meta")
+        plain.weight = torch.nn.Parameter(self.weight / self.deviation)
+        plain.bias = torch.nn.Parameter(self.bias - plain.weight @ self.mean)
+        return plain
+
+# %% ../../nbs/7_training/15_preparation.ipynb #standardize
+@torch.no_grad()
+def standardize(model: LatentModel, problems: Sequence[Problem]) -> None:
+    """Fit a new CODI projection to the sizes of the backbone's states and embeddings."""
+    rows = [torch.tensor([model.prompt_ids(p.prompt)], device=model.device) for p in problems[:16]]
+    states = torch.cat([model.lm.base_model(row)[0][0, 1:] for row in rows])
+    embedded = model.lm.get_input_embeddings()(torch.cat(rows, 1))
+    projection: Any = model.projection
+    projection[1] = _Standardized(projection[1], states)
+    projection.ln.weight.fill_(embedded.square().mean().sqrt())
+
+
+def folded(model: LatentModel) -> LatentModel:
+    """The model with an ordinary projection, as it is saved."""
+    projection: Any = copy.deepcopy(model.projection)
+    projection[1] = projection[1].folded()
+    return replace(model, projection=projection)
+
 # %% ../../nbs/7_training/15_preparation.ipynb #recorded
 def _recorded(recipe: Recipe) -> dict[str, Any]:
     if not (recipe.init or recipe.backbone):
@@ -271,8 +314,9 @@ def identity(recipe: Recipe, data: Data, model: LatentModel) -> dict[str, Any]:
 # %% ../../nbs/7_training/15_preparation.ipynb #differences
 def _differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
     """The keys in which two runs differ."""
+    stored = Recipe().model_dump(mode="json") | stored
     if "inputs" not in stored:
-        stored = Recipe().model_dump(mode="json") | stored | {"inputs": wanted["inputs"]}
+        stored |= {"inputs": wanted["inputs"]}
         if not (stored["init"] or stored["backbone"]):
             stored["model"] = (stored["model"] or Shape().model_dump()) | {"start": "small"}
         if stored["objective"] == "simcot":

@@ -89,6 +89,7 @@ class Recipe(_Strict):
     init: str | None = None
     init_options: dict[Literal["backbone", "steps", "lora_alpha"], Any] = {}
     lora: Lora | None = None
+    standardize: bool = False
     tasks: str | list[str | dict[str, Any]] | dict[str, PositiveFloat] | None = None
     data: str | None = None
     updates: PositiveInt = 1500
@@ -141,6 +142,9 @@ def _mistakes(recipe: Recipe) -> dict[str, object]:
         ),
         "earlier_stages needs objective: coconut": recipe.earlier_stages and not coconut,
         "pause_per_step needs objective: pause": recipe.pause_per_step and not pause,
+        "standardize needs a new projection, so goes with none of init, pause and coconut": (
+            recipe.standardize and (recipe.init or pause or coconut)
+        ),
         "step_weight goes with neither pause nor coconut": (
             recipe.step_weight and (pause or coconut)
         ),

@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from standins import SMOL
@@ -58,6 +59,38 @@ def test_a_sampled_step_repeats_and_a_self_patch_changes_nothing(step, tiny):
     assert scores(model, batch_size=1) == pytest.approx(found, abs=1e-5)
     assert abs(scores(replace(model, seed=1)) - found).min() > 1e-4
     assert torch.equal(torch.get_rng_state(), state)
+
+
+class Remembering(nn.Module):
+    last = 0
+
+    def forward(self, hidden):
+        self.last = hidden + 0.1 * self.last
+        return self.last
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, hidden):
+        return self.function(hidden)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"projection": Remembering()},
+        {"projection": Calling(lambda x: x + 0.01 * x.mean(0))},
+        {"projection": Calling(lambda x: x + np.random.default_rng().normal())},
+        {"projection": Calling(lambda x: x + torch.arange(len(x))[:, None])},
+        {"stop": lambda latents: torch.arange(len(latents)) < len(latents) / 2},
+    ],
+)
+def test_a_step_or_stop_that_depends_on_the_batch_or_on_earlier_calls_is_refused(change, tiny):
+    with pytest.raises(InputError, match="each row by itself"):
+        Engine(replace(tiny, **change)).answer([QUESTION])
 
 
 def test_the_gaussian_head_has_the_mean_and_deviation_that_it_predicts(tiny):

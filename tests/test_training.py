@@ -194,6 +194,7 @@ def test_another_recipe_overwrites_only_when_told_to(tmp_path):
         ({"objective": "pause", "step_weight": 1}, "neither pause nor coconut"),
         ({"tasks": ["balls", "books[holdout=0]"]}, "trained on all"),
         ({"objective": "coconut", "standardize": True}, "needs a new projection"),
+        ({"tasks": [get_task("balls")]}, "module:name"),
         ({"lora": {}}, "lora needs a backbone"),
         ({"objective": "coconut", "steps": 3}, "multiple of latents_per_stage"),
         ({"interchange": [{"patch": {"layers": [5]}, "transfer": 1}]}, "Layer 5"),

@@ -491,10 +491,12 @@ def interchange(
     pairs: Sequence[Pair],
     patches: Sequence[Patch],
     batch_size: int | None = None,
+    *,
+    decode: bool = False,
 ) -> pd.DataFrame:
-    """Score every candidate of every pair under every patch."""
+    """Score every candidate of every pair under every patch. `decode` adds the greedy reply."""
     engine = model if isinstance(model, Engine) else Engine(model, batch_size)
-    return engine.interchange(pairs, patches)
+    return engine.interchange(pairs, patches, decode)
 
 
 def decode(

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..models import LatentModel
+from ..models import LatentModel, check_step
 from ..models.backbones import Backbone
 from ..models.rollout import State
 from ..models.tapes import clean_rollouts
@@ -129,6 +129,8 @@ class Store:
         cleans = {prompt: clean for prompt, clean in found.items() if clean}
         missing = sorted(found.keys() - cleans.keys(), key=lambda p: (len(model.prompt_ids(p)), p))
         if missing:
+            if not self.computed:
+                check_step(model, missing[0], self.backbone.logits)
             cleans |= zip(
                 missing, _split(clean_rollouts(model, self.backbone, missing)), strict=True
             )

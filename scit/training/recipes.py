@@ -185,4 +185,9 @@ def read_recipe(recipe: str | Path | Recipe | dict[str, Any], **changes: Any) ->
         key, problem = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
         if first["type"] == "extra_forbidden":
             problem = "there is no such key; see docs/training.md for the valid ones"
+        elif key.startswith("tasks.str"):
+            key, problem = (
+                "tasks",
+                "give names, and your own task as module:name; weights are above 0",
+            )
         raise InputError(f"{where}: {key}{': ' * bool(key)}{problem}.") from None

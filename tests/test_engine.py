@@ -680,3 +680,21 @@ def test_the_manual_page_on_patches_runs(capsys):
         exec(block, names)
     assert names["inside"]["residuals"].dims == ("prompt", "latent", "depth", "width")
     assert names["rows"]["label"].nunique() == 2 and "decoded_win" in capsys.readouterr().out
+
+
+def test_a_narrow_batch_rolls_out_ahead_in_wider_ones_and_scores_the_same(monkeypatch):
+    model = scit.load("tiny-latent-tail", device="cpu")
+    pairs, patches = make_pairs("balls", 12, model=model), [Patch(), Patch(source="donor")]
+    expected, sizes, roll = Engine(model).interchange(pairs, patches), [], store.clean_rollouts
+
+    def noted(model, backbone, prompts):
+        sizes.append(len(prompts))
+        return roll(model, backbone, prompts)
+
+    monkeypatch.setattr(store, "clean_rollouts", noted)
+    engine = Engine(model, memory=1_200_000)
+    rows = engine.interchange(pairs, patches)
+    prompts = {pair.get(name).text for pair in pairs for name in ("recipient", "oracle", "donor")}
+    assert sum(sizes) == len(prompts) and max(sizes) == 6  # a batch has room for two pairs
+    assert engine.store.size <= engine.store.capacity and engine.store.shelf.places
+    np.testing.assert_allclose(rows["margin"], expected["margin"], atol=1e-3)

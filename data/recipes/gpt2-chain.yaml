@@ -9,11 +9,10 @@ tasks: [chain]
 steps: 5
 optimizer: muon
 learning_rate: 0.002
-warmup: 0.02
+warmup: 0.01
 decay: 0.35
-batch_size: 16
-updates: 900
-evaluate_every: 50
-evaluate_on: 64
-keep_every: 900
+batch_size: 32
+updates: 3000
+evaluate_every: 200
+keep_every: 1000
 store_as: float16

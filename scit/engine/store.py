@@ -9,7 +9,7 @@ __all__ = ['Clean', 'stack', 'Shelf', 'Store', 'mean_rollout']
 import tempfile
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -36,14 +36,13 @@ class Clean(NamedTuple):
         return self.cache.nbytes + self.latents.nbytes
 
 
-def _split(state: State) -> list[Clean]:
-    layers, cleans = [*state.keys, *state.values], []
+def _split(state: State) -> Iterator[Clean]:
+    layers = [*state.keys, *state.values]
     counts = torch.stack([state.prompt_lengths, state.stops], 1).tolist()
     for row, (length, stop) in enumerate(counts):
         cache = torch.stack([layer[row, :, : length + stop] for layer in layers])
         latents = state.latents[row, : stop + 1].clone()
-        cleans.append(Clean(cache, latents, length, stop, state.questions[row]))
-    return cleans
+        yield Clean(cache, latents, length, stop, state.questions[row])
 
 # %% ../../nbs/4_engine/20_store.ipynb #stack
 def stack(cleans: Sequence[Clean]) -> State:
@@ -120,27 +119,38 @@ class Store:
         )
         self.kept, self.size, self.computed = OrderedDict[str, Clean](), 0, 0
 
+    def __contains__(self, prompt: str) -> bool:
+        return prompt in self.kept or prompt in self.shelf.places
+
     def fetch(self, prompts: Iterable[str]) -> dict[str, Clean]:
         """The rollouts of `prompts`."""
-        model = self.model
-        found = {
-            p: self.kept.get(p) or self.shelf.get(p, model.device) for p in dict.fromkeys(prompts)
-        }
+        device = self.model.device
+        found = {p: self.kept.get(p) or self.shelf.get(p, device) for p in dict.fromkeys(prompts)}
         cleans = {prompt: clean for prompt, clean in found.items() if clean}
-        missing = sorted(found.keys() - cleans.keys(), key=lambda p: (len(model.prompt_ids(p)), p))
-        if missing:
-            if not self.computed:
-                check_step(model, missing[0], self.backbone.logits)
-            cleans |= zip(
-                missing, _split(clean_rollouts(model, self.backbone, missing)), strict=True
-            )
-            self.computed += len(missing)
-        for prompt, clean in cleans.items():
-            self.size += clean.size * (prompt not in self.kept)
-            self.kept[prompt] = clean
-            self.kept.move_to_end(prompt)
-        self.trim()
+        cleans |= {clean.question: clean for clean in self._compute(found.keys() - cleans.keys())}
+        self._keep(cleans.values())
         return cleans
+
+    def add(self, prompts: Iterable[str]) -> None:
+        """Roll out new prompts as one batch, and hold no more of them than the store may."""
+        for clean in self._compute({prompt for prompt in prompts if prompt not in self}):
+            self._keep([clean])
+
+    def _compute(self, prompts: set[str]) -> Iterator[Clean]:
+        model = self.model
+        if ordered := sorted(prompts, key=lambda p: (len(model.prompt_ids(p)), p)):
+            if not self.computed:
+                check_step(model, ordered[0], self.backbone.logits)
+            state = clean_rollouts(model, self.backbone, ordered)
+            self.computed += len(ordered)
+            yield from _split(state)
+
+    def _keep(self, cleans: Iterable[Clean]) -> None:
+        for clean in cleans:
+            self.size += clean.size * (clean.question not in self.kept)
+            self.kept[clean.question] = clean
+            self.kept.move_to_end(clean.question)
+        self.trim()
 
     def trim(self) -> None:
         """Move the oldest rollouts to the shelf, until the rest fit."""

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..basics import InputError, progress
-from .requests import Budget, Prompts, source_name, source_of
+from .requests import Budget, Prompts, entry_bytes, source_name, source_of
 from .splicing import Plan, Splice, plan, prompt_spans, resume
 from .staging import Part, first_step, play
 from .store import Clean, Store, mean_rollout, stack
@@ -215,12 +215,14 @@ class Sweeper:
         self.store = Store(model, backbone, budget.store_bytes, budget.disk_bytes)
         self._mean: tuple[list[str], Clean | None] = [], None
 
-    def batches(self, prompts: Sequence[str], work: Callable[[list[int]], T]) -> Iterator[T]:
-        """`work` on the places of the prompts, a batch at a time."""
+    def batches(
+        self, prompts: Sequence[str], work: Callable[[list[int]], T], wider: int = 1
+    ) -> Iterator[T]:
+        """`work` on the places of the prompts, a batch at a time, or `wider` times as many."""
         model = self.model
         lengths = [len(model.prompt_ids(prompt)) for prompt in prompts]
         order = sorted(range(len(prompts)), key=lambda index: (lengths[index], prompts[index]))
-        size = self.budget.rows(model, max(lengths) + model.steps)
+        size = wider * self.budget.rows(model, max(lengths) + model.steps)
         queue = deque(order[part] for part in _even(len(order), size))
         while queue:
             try:
@@ -268,9 +270,29 @@ class Sweeper:
                     bar.update(len(one.pairs) * sum(map(len, one.patches)))
             return results
 
+        _roll_ahead(self, pairs, patches)
         with progress(None, "patching", total=len(pairs) * len(patches), unit="rollout") as bar:
             for results in self.batches(prompts, work):
                 yield from results
+
+# %% ../../nbs/4_engine/25_sweeps.ipynb #ahead
+def _roll_ahead(sweeper: Sweeper, pairs: Sequence[Prompts], patches: Sequence[Patch]) -> None:
+    model, store, budget = sweeper.model, sweeper.store, sweeper.budget
+    names = {"recipient", *(source_name(part) for patch in patches for part in patch.parts)}
+    prompts = {pair.get(name).text for pair in pairs for name in names}
+    slots = [len(model.prompt_ids(prompt)) + model.steps for prompt in prompts]
+    fitting = sum(slots) * entry_bytes(model) <= max(store.capacity, store.shelf.capacity)
+    if budget.batch_size or budget.rows(model, max(slots)) >= 32 or not fitting:
+        return
+    if new := [prompt for prompt in prompts if prompt not in store]:
+
+        def work(rows: list[int]) -> int:
+            store.add(new[row] for row in rows)
+            return len(rows)
+
+        with progress(None, "thinking", total=len(new), unit="rollout") as bar:
+            for count in sweeper.batches(new, work, wider=3):
+                bar.update(count)
 
 # %% ../../nbs/4_engine/25_sweeps.ipynb #halve
 def _halve(budget: Budget, rows: int) -> None:

@@ -1,0 +1,18 @@
+# The same as gpt2-chain, with the operations in words and one more latent.
+objective: answer
+step_weight: 2
+backbone: openai-community/gpt2
+revision: 607a30d783dfa663caf39e06633721c8d4cfcd7e
+lora: {rank: 32, alpha: 32, dropout: 0}
+standardize: true
+tasks: ["chain[rendering=words]"]
+steps: 6
+optimizer: muon
+learning_rate: 0.002
+warmup: 0.01
+decay: 0.35
+batch_size: 32
+updates: 3000
+evaluate_every: 200
+keep_every: 1000
+store_as: float16

@@ -324,3 +324,30 @@ def test_without_a_task_a_model_is_tested_on_what_it_was_taught():
 def test_full_and_quick_do_not_go_together():
     with pytest.raises(InputError, match="choose one"):
         scit.diagnose(engine(), full=True, quick=True)
+
+
+def test_no_recipient_both_chooses_a_region_and_confirms_it(monkeypatch):
+    made, chose, narrow = scit.make_pairs("balls", 24, model=engine().model), [], protocol.narrow
+    twins = [
+        Pair(p.recipient, p.get("donor").text, p.candidates | swap)
+        for p in made
+        for swap in [
+            {"counterfactual": p.candidates["donor"], "donor": p.candidates["counterfactual"]}
+        ]
+    ]
+    pairs = [*made, *twins]
+
+    def noted(engine, selection, *rest):
+        chose.extend(pair.recipient for pair in selection)
+        return narrow(engine, selection, *rest)
+
+    monkeypatch.setattr(protocol, "narrow", noted)
+    verdict = scit.diagnose(engine(), pairs, full=True, battery=False)
+    layers = verdict.rows[verdict.rows["key"].str.contains("layers")]
+    confirmed = {pairs[number].recipient for number in layers["pair"]}
+    assert len(chose) == 16 and len(confirmed) == 16 and not confirmed & set(chose)
+    clean = verdict.rows[verdict.rows["measure"] == "clean"].sort_values("pair")
+    direct = engine().interchange(pairs, [scit.Patch(segment=None)])
+    assert list(clean["logp_counterfactual"]) == pytest.approx(
+        list(direct["logp_counterfactual"]), abs=1e-3
+    )

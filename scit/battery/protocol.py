@@ -189,17 +189,28 @@ def _propose(record: _Record, selection: Sequence[Pair], carrier: Patch) -> dict
             proposals["other_layers"] = replace(block, layers=rest, hidden=False)
     return proposals
 
+# %% ../../nbs/6_battery/55_protocol.ipynb #set-aside
+def _set_aside(record: _Record) -> int:
+    """Put each recipient's pairs together, and count those that choose: about a third."""
+    sample = record.sample
+    units = pd.Series([pair.recipient for pair in sample.pairs]).factorize()[0]
+    order = np.argsort(units, kind="stable")
+    sample.pairs = [sample.pairs[place] for place in order]
+    sample.numbers = [sample.numbers[place] for place in order]
+    record.tables = [t.assign(pair=np.argsort(order)[t["pair"]]) for t in record.tables]
+    borders = np.flatnonzero(np.diff(units[order])) + 1
+    third = len(order) // 3
+    return int(min(borders, key=lambda border: abs(border - third), default=third))
+
 # %% ../../nbs/6_battery/55_protocol.ipynb #deepen
 def _deepen(record: _Record, verdict: Verdict, experiments: list[Experiment], seed: int) -> Verdict:
     sample, carrier = record.sample, carrier_patch(verdict)
-    about, tables = (
-        Provenance(not_run={}, failed={}),
-        {},
-    )
+    about, tables = Provenance(not_run={}, failed={}), dict[str, pd.DataFrame]()
     selection, first = list[Pair](), 0
     try:
         if not (selection := fresh_pairs(sample, seed)):
-            selection = sample.pairs[: (first := len(sample.pairs) // 3)]
+            first = _set_aside(record)
+            selection = sample.pairs[:first]
         if verdict.segment:
             proposals = _propose(record, selection, carrier)
             verdict = _settle(record, len(sample.pairs), proposals, first)

@@ -231,6 +231,6 @@ def enlarged_pairs(sample: Sample, seed: int, candidates: int = 12) -> list[Pair
     """The sample's pairs with more candidates, if their task has that many answers."""
     if (task := sample.offered.task) and not sample.pairs[0].options:
         with suppress(InputError):
-            pairs = make_pairs(task, sample.numbers[-1] + 1, seed, sample.engine.model, candidates)
+            pairs = make_pairs(task, max(sample.numbers) + 1, seed, sample.engine.model, candidates)
             return [pairs[number] for number in sample.numbers]
     return None

@@ -34,10 +34,11 @@ bench: $(READY)  ## The figures of docs/performance.md; needs an idle machine
 # The tables of each study that are kept in outputs/findings/, for its notebook in nbs/findings/.
 calibration := calibration errors_by_n
 mechanism := claims
+depth := mechanism carrier_split
 gpt2 := verdicts beside_paper $(addprefix battery_tables_,truncation fields layer_blocks pareto)
 training-path := verdicts localization trace log
 carrier-map := verdicts carrier_split localization controls reach first_log
-STUDIES ?= calibration mechanism gpt2 training-path carrier-map convergence
+STUDIES ?= calibration mechanism depth gpt2 training-path carrier-map convergence
 
 findings: $(STUDIES:%=findings-%)  ## Rerun studies, resumably: make findings STUDIES=calibration
 
@@ -51,14 +52,24 @@ findings-convergence: $(READY)
 	$(BIN)/python -c "from scit.addition.follow_ups import write_findings as w; w('outputs/convergence', 'outputs/findings/convergence')"
 	$(MAKE) outputs NBS=nbs/findings/convergence.ipynb
 
-# SVAMP is not part of this project, so name your copy. The verdict is kept without its example.
+# The benchmarks are not part of this project, so name your copy. A verdict is kept without its example.
 SVAMP ?= SVAMP.json
+GSM8K ?= test.jsonl
+KEEP_VERDICT = $(BIN)/python -c "import json, sys; r = json.load(sys.stdin); del r['example']; json.dump(r, sys.stdout, indent=1)" \
+	< outputs/$(@:findings-%=%)/verdict.json > outputs/findings/$(@:findings-%=%)/verdict.json
+
 findings-soft-svamp: $(READY)
 	$(BIN)/scit run --model HuggingFaceTB/SmolLM2-360M-Instruct --latent soft --steps 96 \
-		--problems $(SVAMP) --solved --n 32 --out outputs/soft-svamp
-	$(BIN)/python -c "import json, sys; r = json.load(sys.stdin); del r['example']; json.dump(r, sys.stdout, indent=1)" \
-		< outputs/soft-svamp/verdict.json > outputs/findings/soft-svamp/verdict.json
+		--problems "$(SVAMP)" --solved --n 32 --out outputs/soft-svamp
+	$(KEEP_VERDICT)
 	$(MAKE) outputs NBS=nbs/0_start/20_benchmark.ipynb
+
+findings-soft-gsm8k: $(READY)
+	awk -F'<<' 'NF == 3' "$(GSM8K)" > outputs/two-steps.jsonl
+	$(BIN)/scit run --model HuggingFaceTB/SmolLM2-1.7B-Instruct --latent soft --steps 128 \
+		--problems outputs/two-steps.jsonl --solved --n 48 --out outputs/soft-gsm8k
+	$(KEEP_VERDICT)
+	$(MAKE) outputs NBS=nbs/findings/soft-gsm8k.ipynb
 
 $(READY): settings.ini constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

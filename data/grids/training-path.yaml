@@ -1,4 +1,4 @@
-# The carrier over training, by objective, latent count and seed, with nothing planted.
+# The carrier over training, by latent count, length and seed, with nothing planted.
 notebook: training
 parameters:
   recipe: tiny-natural
@@ -12,7 +12,6 @@ parameters:
 axes:
   setting:
     CODI: {objective: codi}
-    Coconut: {objective: coconut}
     CODI, 12 latents: {steps: 12}
     CODI, 16 latents: {steps: 16}
     CODI, twice as long: {updates: 3600, changes: {keep_every: 300, evaluate_every: 300}}

@@ -20,7 +20,7 @@ def numbers(text):
     return [int(number) for number in re.findall(r"\d+", text)]
 
 
-def tally(text):
+def holdings(text):
     total = sum(numbers(re.search(r"Alice has [^.]*", text)[0]))
     for verb, count in re.findall(r"(gives away|lends out|gets) (\d+)", text):
         total += int(count) if verb == "gets" else -int(count)
@@ -86,6 +86,14 @@ def chain(text):
     return value % 13
 
 
+def tally(text):
+    value = numbers(text)[0]
+    for verb, n in re.findall(r"(add|subtract|times) (\d+)", text):
+        value = value * int(n) if verb == "times" else value + int(n) * (1 if verb == "add" else -1)
+        assert 0 <= value <= 20
+    return value
+
+
 def hops(text):
     listed = re.search(r": ([A-J ]+) from", text)
     roads = dict(zip("ABCDEFGHIJ", listed[1].split(), strict=True)) if listed else {}
@@ -96,11 +104,11 @@ def hops(text):
     return town
 
 
-SOLVERS = dict.fromkeys(["balls", "books", "coins", "three_hop"], tally) | {
+SOLVERS = dict.fromkeys(["balls", "books", "coins", "three_hop"], holdings) | {
     solver.__name__: solver
     for solver in (
         *(conditional, entity_lookup, relation_chain, graph_path, finite_state),
-        *(fixed_rule, expression_tree, list_filter_sum, compare, chain, hops),
+        *(fixed_rule, expression_tree, list_filter_sum, compare, chain, tally, hops),
     )
 }
 
@@ -115,7 +123,7 @@ def variants(name):
 
 
 def test_every_task_has_a_solver():
-    assert set(SOLVERS) == set(TASKS) and len(TASKS) == 15
+    assert set(SOLVERS) == set(TASKS) and len(TASKS) == 16
 
 
 @pytest.mark.parametrize("name", TASKS)

@@ -2,4 +2,4 @@
 notebook: training
 parameters: {n: 192, full: true, battery: false, mechanism: true}
 axes:
-  recipe: [gpt2-chain, gpt2-chain-words]
+  recipe: [gpt2-chain, gpt2-chain-modular]

@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from ..basics import InputError
-from .chains import chain, hops
+from .chains import chain, hops, tally
 from .families import FAMILIES, compare
 from ..templates import Task, balls, books, coins
 
 # %% ../../nbs/2_pairs/15_tasks.ipynb #registry
-_BUILT_IN = {task.name: task for task in (balls, books, coins, *FAMILIES, compare, chain, hops)}
+_BUILT_IN = {t.name: t for t in (balls, books, coins, *FAMILIES, compare, chain, tally, hops)}
 TASKS = tuple(_BUILT_IN)
 TaskSpec = str | Mapping[str, Any] | Task
 

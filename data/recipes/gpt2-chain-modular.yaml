@@ -1,18 +1,19 @@
-# The same as gpt2-chain, with the operations in words and one more latent.
+# The same as gpt2-chain, on sums and products modulo 13.
 objective: answer
 step_weight: 2
 backbone: openai-community/gpt2
 revision: 607a30d783dfa663caf39e06633721c8d4cfcd7e
 lora: {rank: 32, alpha: 32, dropout: 0}
 standardize: true
-tasks: ["chain[rendering=words]"]
-steps: 6
+tasks: [chain]
+steps: 5
 optimizer: muon
 learning_rate: 0.002
 warmup: 0.01
 decay: 0.35
 batch_size: 32
-updates: 3000
-evaluate_every: 200
-keep_every: 1000
+updates: 1400
+evaluate_every: 100
+keep_every: 700
+precision: bfloat16
 store_as: float16

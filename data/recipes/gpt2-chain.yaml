@@ -1,12 +1,12 @@
-# Real GPT-2 on four everyday sums in a row, with a linear head on each latent. Nothing is planted.
+# Real GPT-2 on four operations in a row, with a linear head on each latent. Nothing is planted.
 objective: answer
 step_weight: 2
 backbone: openai-community/gpt2
 revision: 607a30d783dfa663caf39e06633721c8d4cfcd7e
 lora: {rank: 32, alpha: 32, dropout: 0}
 standardize: true
-tasks: [tally]
-steps: 6
+tasks: [chain]
+steps: 5
 optimizer: muon
 learning_rate: 0.002
 warmup: 0.01

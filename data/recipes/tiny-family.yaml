@@ -1,8 +1,10 @@
-# CODI with nothing planted, from the large start. Give it a task: the carrier map does.
+# SIM-CoT with a linear head on each latent, and nothing planted. The carrier map gives it each task.
+objective: simcot
+step_weight: 2
 tasks: [three_hop]
+model: {layers: 2}
 optimizer: muon
 learning_rate: 0.004
-batch_size: 64
-updates: 2400
-evaluate_every: 300
-keep_every: 2400
+updates: 1200
+evaluate_every: 400
+keep_every: 3600

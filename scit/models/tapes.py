@@ -137,10 +137,13 @@ def clean_rollouts(model: LatentModel, backbone: Backbone, prompts: Sequence[str
     """What `rollout` gives, on a tape."""
     ids = [model.prompt_ids(prompt) for prompt in prompts]
     tokens = np.cumsum([len(row) for row in ids])
-    most = max(2**21 // model.width, 1024) * (1 if model.device.type == "cpu" else 8)
+    most = max(2**20 // model.width, 512) * (1 if model.device.type == "cpu" else 16)
     part = (tokens - 1) * -(-tokens[-1] // most) // tokens[-1]
     spans = pairwise([0, *(np.flatnonzero(np.diff(part)) + 1).tolist(), len(ids)])
     state = _joined(
         [prefill(model, backbone, ids[a:b], prompts[a:b]) for a, b in spans], model.steps
     )
     return advance(model, backbone, state, in_place=True)
+
+# %% ../../nbs/3_models/26_tapes.ipynb #allocator
+_ = torch.empty(2**25 - 2**14, dtype=torch.uint8, device="cpu").shape

@@ -1,12 +1,12 @@
-# The same as gpt2-chain, on sums and products modulo 13.
+# The same as gpt2-chain, in everyday arithmetic and with one more latent.
 objective: answer
 step_weight: 2
 backbone: openai-community/gpt2
 revision: 607a30d783dfa663caf39e06633721c8d4cfcd7e
 lora: {rank: 32, alpha: 32, dropout: 0}
 standardize: true
-tasks: [chain]
-steps: 5
+tasks: [tally]
+steps: 6
 optimizer: muon
 learning_rate: 0.002
 warmup: 0.01

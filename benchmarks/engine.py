@@ -10,7 +10,8 @@ llama       the three grids on SmolLM2-135M
 fused       the fused GPT-2 block, against the model's own
 bfloat16    its gain in speed over float32, and how often it changes a win
 
-scit's times include packing its weights. The baseline's do not.
+scit's times include packing its weights. The baseline's do not. The two take turns, and the
+fastest run of each counts.
 """
 
 import argparse
@@ -42,6 +43,7 @@ cli = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawT
 cli.add_argument("parts", nargs="*", metavar="PART", help="default: all")
 cli.add_argument("--share", type=float, default=1, help="of each part's pairs or questions")
 cli.add_argument("--questions", help="a file of questions for `soft`, such as GSM8K's test set")
+cli.add_argument("--repeats", type=int, default=2, help="turns each, against the baseline")
 cli.add_argument("--threads", type=int, default=torch.get_num_threads())
 cli.add_argument("--cpu-time", action="store_true", help="for a machine that is not idle")
 options = cli.parse_args()
@@ -79,6 +81,12 @@ def counted(model: LatentModel, job: Callable[..., Any], *arguments: Any) -> tup
     return result, seconds, work[0] / 1e12, inside[0]
 
 
+def in_turns(*jobs: tuple[Any, ...]) -> list[tuple[Any, ...]]:
+    """The fastest run of each job, which is given as the arguments of `counted`."""
+    turns = [[counted(*job) for job in jobs] for _ in range(options.repeats)]
+    return [min(runs, key=lambda run: run[1]) for runs in zip(*turns, strict=True)]
+
+
 def beside(theirs: tuple[Any, ...], ours: tuple[Any, ...]) -> dict[str, float]:
     """`ceiling` is the ratio if all but scit's matrix products took no time."""
     times = {"baseline s": theirs[1], "scit s": ours[1], "ratio": theirs[1] / ours[1]}
@@ -100,8 +108,9 @@ def grids(backbone: str = baseline.GPT2) -> None:
     for name in GRIDS:
         pairs, patches = baseline.grid(name, model)
         pairs = pairs[: some(len(pairs))]
-        theirs = counted(plain, baseline.batched, pairs, patches)
-        ours = counted(model, scit.interchange, pairs, patches)
+        theirs, ours = in_turns(
+            (plain, baseline.batched, pairs, patches), (model, scit.interchange, pairs, patches)
+        )
         scores = ours[0][[f"logp_{label}" for label in pairs[0].candidates]].to_numpy()
         difference = np.abs(scores - theirs[0].flatten(0, 1).numpy()).max()
         assert difference < 2e-3, f"the scores differ by {difference}"
@@ -133,8 +142,10 @@ def questions(count: int) -> list[str]:
 
 def soft() -> None:
     model, asked = baseline.soft_thinker("HuggingFaceTB/SmolLM2-360M-Instruct"), questions(some(64))
-    theirs = counted(baseline.with_onednn(model), baseline.soft_answers, asked)
-    ours = counted(model, lambda model: scit.Engine(model).answer(asked))
+    theirs, ours = in_turns(
+        (baseline.with_onednn(model), baseline.soft_answers, asked),
+        (model, lambda model: scit.Engine(model).answer(asked)),
+    )
     same = sum(a == b for a, b in zip(theirs[0], ours[0], strict=True))
     show(f"Soft tokens, {len(asked)} questions", [beside(theirs, ours) | {"same reply": same}])
 

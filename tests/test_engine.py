@@ -698,3 +698,18 @@ def test_a_narrow_batch_rolls_out_ahead_in_wider_ones_and_scores_the_same(monkey
     assert sum(sizes) == len(prompts) and max(sizes) == 6  # a batch has room for two pairs
     assert engine.store.size <= engine.store.capacity and engine.store.shelf.places
     np.testing.assert_allclose(rows["margin"], expected["margin"], atol=1e-3)
+
+
+def test_running_out_of_memory_ahead_halves_the_ordinary_batch(monkeypatch):
+    model = scit.load("tiny-latent-tail", device="cpu")
+    pairs, sizes, roll = make_pairs("balls", 48, model=model), [], store.clean_rollouts
+
+    def once_short(model, backbone, prompts):
+        sizes.append(len(prompts))
+        if len(sizes) == 1:
+            raise MemoryError
+        return roll(model, backbone, prompts)
+
+    monkeypatch.setattr(store, "clean_rollouts", once_short)
+    assert len(Engine(model, memory=8_000_000).interchange(pairs, [Patch()])) == 48
+    assert max(sizes[1:]) <= sizes[0] // 6

@@ -351,3 +351,19 @@ def test_no_recipient_both_chooses_a_region_and_confirms_it(monkeypatch):
     assert list(clean["logp_counterfactual"]) == pytest.approx(
         list(direct["logp_counterfactual"]), abs=1e-3
     )
+
+
+@pytest.mark.parametrize("others", [0, 2])
+def test_a_recipient_with_most_of_the_pairs_confirms_and_never_chooses(others):
+    first, *rest = scit.make_pairs("balls", 60, model=engine().model)
+    own = first.candidates["recipient"]
+    pairs = [
+        Pair(first.recipient, p.source, {"counterfactual": answer, "recipient": own})
+        for p in rest[2:]
+        if (answer := p.candidates["counterfactual"]) != own
+    ][:36]
+    verdict = scit.diagnose(engine(), [*pairs, *rest[:others]], full=True, battery=False)
+    layers = verdict.rows[verdict.rows["key"].str.contains("layers")]
+    assert verdict.segment == "latent" and not verdict.about["failed"]
+    assert set(layers["pair"]) == set(range(36 if others else 0))
+    assert ("narrowing" in verdict.about["not_run"]) == (not others)

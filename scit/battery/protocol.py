@@ -7,6 +7,7 @@ __all__ = ['GRID', 'carrier_patch', 'describe_run', 'diagnose']
 
 # %% ../../nbs/6_battery/55_protocol.ipynb #imports
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -191,16 +192,19 @@ def _propose(record: _Record, selection: Sequence[Pair], carrier: Patch) -> dict
 
 # %% ../../nbs/6_battery/55_protocol.ipynb #set-aside
 def _set_aside(record: _Record) -> int:
-    """Put each recipient's pairs together, and count those that choose: about a third."""
-    sample = record.sample
-    units = pd.Series([pair.recipient for pair in sample.pairs]).factorize()[0]
-    order = np.argsort(units, kind="stable")
+    """Put first the pairs that choose, and count them: whole recipients, up to a third."""
+    sample, chosen, count = record.sample, set(), 0
+    sizes = Counter(pair.recipient for pair in sample.pairs)
+    room = max(len(sample.pairs) // 3, min(sizes.values())) if len(sizes) > 1 else 0
+    for recipient, size in sizes.items():
+        if count + size <= room:
+            chosen.add(recipient)
+            count += size
+    order = np.argsort([pair.recipient not in chosen for pair in sample.pairs], kind="stable")
     sample.pairs = [sample.pairs[place] for place in order]
     sample.numbers = [sample.numbers[place] for place in order]
     record.tables = [t.assign(pair=np.argsort(order)[t["pair"]]) for t in record.tables]
-    borders = np.flatnonzero(np.diff(units[order])) + 1
-    third = len(order) // 3
-    return int(min(borders, key=lambda border: abs(border - third), default=third))
+    return count
 
 # %% ../../nbs/6_battery/55_protocol.ipynb #deepen
 def _deepen(record: _Record, verdict: Verdict, experiments: list[Experiment], seed: int) -> Verdict:
@@ -211,7 +215,11 @@ def _deepen(record: _Record, verdict: Verdict, experiments: list[Experiment], se
         if not (selection := fresh_pairs(sample, seed)):
             first = _set_aside(record)
             selection = sample.pairs[:first]
-        if verdict.segment:
+        if verdict.segment and not selection:
+            about["not_run"]["narrowing"] = (
+                "All pairs have one recipient, so none can be set aside."
+            )
+        elif verdict.segment:
             proposals = _propose(record, selection, carrier)
             verdict = _settle(record, len(sample.pairs), proposals, first)
             about["proposals"] = {name: loads(patch.key) for name, patch in proposals.items()}
@@ -226,7 +234,7 @@ def _deepen(record: _Record, verdict: Verdict, experiments: list[Experiment], se
             ran = run_battery(
                 sample.engine, sample.pairs[first:], selection, carrier, seed=seed, **options
             )
-            tables, about["not_run"] = ran.tables, ran.not_run
+            tables, about["not_run"] = ran.tables, about["not_run"] | ran.not_run
             about["failed"] |= ran.failed
     except Exception as error:
         about["failed"]["battery"] = f"{type(error).__name__}: {error}"

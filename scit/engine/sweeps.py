@@ -230,7 +230,7 @@ class Sweeper:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                _halve(self.budget, len(queue[0]))
+                _halve(self.budget, len(queue[0]), wider)
             else:
                 queue.popleft()
                 yield result
@@ -295,12 +295,12 @@ def _roll_ahead(sweeper: Sweeper, pairs: Sequence[Prompts], patches: Sequence[Pa
                 bar.update(count)
 
 # %% ../../nbs/4_engine/25_sweeps.ipynb #halve
-def _halve(budget: Budget, rows: int) -> None:
+def _halve(budget: Budget, rows: int, wider: int) -> None:
     """Make room, after a batch of so many rows has run out of memory."""
     if rows == 1 and budget.tokens <= 16:
         raise InputError(
             "There is not enough memory for even one rollout; free some, use fewer steps, "
             "or load the model with dtype bfloat16."
         ) from None
-    budget.batch_size, budget.tokens = max(rows // 2, 1), max(budget.tokens // 2, 16)
+    budget.batch_size, budget.tokens = max(rows // (2 * wider), 1), max(budget.tokens // 2, 16)
     budget.batch_bytes //= 2

@@ -38,7 +38,7 @@ depth := mechanism carrier_split
 gpt2 := verdicts beside_paper $(addprefix battery_tables_,truncation fields layer_blocks pareto)
 training-path := verdicts localization trace log
 carrier-map := verdicts carrier_split localization controls reach first_log
-STUDIES ?= calibration mechanism depth gpt2 training-path carrier-map convergence
+STUDIES ?= calibration mechanism depth gpt2 gpt2-chain training-path carrier-map convergence
 
 findings: $(STUDIES:%=findings-%)  ## Rerun studies, resumably: make findings STUDIES=calibration
 
@@ -47,6 +47,17 @@ findings-%: $(READY)
 	mkdir -p outputs/findings/$*
 	cp $(patsubst %,outputs/$*/tables/%.csv,$($*)) outputs/findings/$*/
 	$(MAKE) outputs NBS=nbs/findings/$*.ipynb
+
+findings-gpt2-chain: $(READY)
+	set -e; for name in gpt2-chain gpt2-tally; do out=outputs/$$name; \
+		$(BIN)/scit train $$name --out $$out/$$name; \
+		$(BIN)/scit usage --model $$out/$$name --quick --out $$out/usage; \
+		$(BIN)/scit run --model $$out/$$name --out $$out/verdict; \
+		$(BIN)/scit trace --model $$out/$$name --n 128 --quick --out $$out/trace; \
+		cp $$out/$$name/log.csv $$out/usage/usage.json $$out/usage/tables/replacements.csv \
+			$$out/verdict/verdict.json $$out/trace/trace.json $$out/trace/tables/*.csv outputs/findings/$$name/; \
+	done
+	$(MAKE) outputs NBS=nbs/findings/gpt2-chain.ipynb
 
 findings-convergence: $(READY)
 	$(BIN)/python -c "from scit.addition.follow_ups import write_findings as w; w('outputs/convergence', 'outputs/findings/convergence')"

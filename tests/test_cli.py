@@ -74,6 +74,14 @@ def test_the_committed_gpt2_adapter_opens_and_has_its_published_carrier():
     assert verdict("out")["status"] == "carrier_shift"
 
 
+def test_the_committed_chain_adapter_needs_its_recurrence():
+    model = Path(__file__).parents[1] / "data" / "gpt2-chain"
+    assert sum(file.stat().st_size for file in model.iterdir()) < 15e6
+    assert main(["usage", "--model", str(model), "--n", "16", "--quick", "--out", "out"]) == 0
+    used = scit.read_result("out")
+    assert used.needs == "recurrence" and used.table["rate"][0] >= 0.9
+
+
 def test_a_task_of_ones_own_is_found_in_the_working_directory():
     Path("my_balls.py").write_text(
         "from dataclasses import replace\nfrom scit.templates import balls\n"

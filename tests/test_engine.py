@@ -173,7 +173,8 @@ def test_every_architecture_matches_its_own_forward_on_ragged_prompts(family):
 def test_pythia_matches_its_own_forward_on_real_weights():
     lm = AutoModelForCausalLM.from_pretrained("EleutherAI/pythia-70m", dtype=torch.float32).eval()
     tokenizer = AutoTokenizer.from_pretrained("EleutherAI/pythia-70m").backend_tokenizer
-    model = scit.LatentModel(lm, tokenizer, Format((187,), (187,), 0), 3, Soft())
+    # Every token is mixed in: a tenth and an eleventh can tie to within rounding, and then swap.
+    model = scit.LatentModel(lm, tokenizer, Format((187,), (187,), 0), 3, Soft(top=2**16))
     moved = Patch(2, "full", field="count", layers=(0, 1, 2))
     patches = [CLEAN, moved + Patch(3, None, hidden=True), Patch(None, "latent", "residual", 2)]
     ours = logp(interchange(model, ragged()[:2], patches), ragged()[:2])

@@ -25,8 +25,8 @@ from scit.results import check_out, read_result, save_result, write_table
 from scit.results.evidence import SCORED, WRITTEN, verdict_examples
 from scit.results.examples import MAX_EXAMPLES, browser
 from scit.results.report import render_report, report_of
-from scit.rules.digests import digest
 from scit.rules.terms import describe
+from scit.rules.verdicts import digest
 from scit.table_files import read_parquet
 
 STORED = Path(__file__).parent / "fixtures" / "result-v1"

@@ -155,7 +155,7 @@ def test_the_decoder_is_never_taught_the_last_step():
 @pytest.mark.parametrize("steps", [3, 6])  # the chain has four steps, and the sums have two
 def test_the_step_head_reads_result_k_from_latent_k(steps):
     model, each = untrained(steps=steps), []
-    head = StepHead(model.width, PROBLEMS)
+    head = StepHead(model.width, PROBLEMS, last_step=True)
     for problem, names in zip(PROBLEMS, ["P", "v1 v2 v3", "P"], strict=True):
         results = [str(problem.values[name]) for name in [*names.split(), "answer"]]
         for result, state in zip(results[:steps], with_latents(model, problem)[1], strict=False):

@@ -1,6 +1,7 @@
 # Real GPT-2 on four operations in a row, with a linear head on each latent. Nothing is planted.
 objective: answer
 step_weight: 2
+teach_last_step: true
 backbone: openai-community/gpt2
 revision: 607a30d783dfa663caf39e06633721c8d4cfcd7e
 lora: {rank: 32, alpha: 32, dropout: 0}

@@ -1,6 +1,7 @@
 # Four hops through a fresh table, with a linear head that reads hop k from latent k. Nothing is planted.
 objective: answer
 step_weight: 1
+teach_last_step: true
 tasks: [hops]
 model: {layers: 2}
 steps: 4

@@ -53,7 +53,9 @@ class _Run:
         self.held_out = held_out(self.data, model, recipe.evaluate_on)
         self.identity, simcot = identity(recipe, self.data, model), recipe.objective == "simcot"
         self.decoder = copy.deepcopy(model.lm).requires_grad_(True) if simcot else None
-        self.head = StepHead(model.width, self.data.sample) if recipe.step_weight else None
+        self.head = None
+        if recipe.step_weight:
+            self.head = StepHead(model.width, self.data.sample, recipe.teach_last_step)
         if recipe.standardize:
             standardize(model, self.data.sample)
         self.lora = adapt(recipe, model)

@@ -105,6 +105,7 @@ class Recipe(_Strict):
     distill_weight: NonNegativeFloat = 1.0
     decoder_weight: NonNegativeFloat = 1.0
     step_weight: NonNegativeFloat = 0.0
+    teach_last_step: bool = False
     interchange_weight: NonNegativeFloat = 1.0
     pause_per_step: bool = False
     latents_per_stage: PositiveInt = 2

@@ -14,14 +14,14 @@ test: $(READY)  ## Lint, types, the export check, every test and every notebook
 	PATH="$(CURDIR)/$(BIN):$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 
 lab: $(READY)  ## Open the tour in JupyterLab
-	$(BIN)/jupyter lab nbs/0_start/10_tour.ipynb
+	$(BIN)/jupyter lab nbs/00_start/10_tour.ipynb
 
 export: $(READY)  ## Write scit/ from the notebooks
 	$(BIN)/ruff format -q
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
 
-outputs: export  ## Run notebooks and store their outputs: make outputs NBS=nbs/4_engine/30_engine.ipynb
+outputs: export  ## Run notebooks and store their outputs: make outputs NBS=nbs/04_engine/30_engine.ipynb
 	PATH="$(CURDIR)/$(BIN):$$PATH" SCIT_PROGRESS=0 $(BIN)/jupyter execute --inplace $(or $(NBS),nbs/*/*.ipynb)
 	$(BIN)/nbdev-clean
 
@@ -79,7 +79,7 @@ findings-soft-svamp: $(READY)
 	$(BIN)/scit run --model HuggingFaceTB/SmolLM2-360M-Instruct --latent soft --steps 96 \
 		--problems "$(SVAMP)" --solved --n 32 --out outputs/soft-svamp
 	$(KEEP_VERDICT)
-	$(MAKE) outputs NBS=nbs/0_start/20_benchmark.ipynb
+	$(MAKE) outputs NBS=nbs/00_start/20_benchmark.ipynb
 
 findings-soft-gsm8k: $(READY)
 	awk -F'<<' 'NF == 3' "$(GSM8K)" > outputs/two-steps.jsonl

@@ -20,11 +20,11 @@ from torch import Tensor
 from transformers import DynamicCache
 
 import scit
-from scit.mechanism.holding import counting, predictions
-from scit.mechanism.traces import SITE
-from scit.mechanism.trials import reader
 from scit.models import LatentModel
 from scit.pairs.support import unseen_problems
+from scit.questions.holding import counting, predictions
+from scit.questions.traces import SITE
+from scit.questions.trials import reader
 from scit.templates import Problem
 
 MODEL, TASK, N = Path(__file__).parents[1] / "data" / "codi-gpt2-arithmetic", "balls", 24

@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from scit.rules.evidence import from_rates
-from scit.rules.formats import measure_named, upgraded
+from scit.questions.first_format import measure_named, upgraded
+from scit.study.evidence import from_rates
 
 
 def evidence_with(rates, n=1000):

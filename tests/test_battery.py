@@ -39,10 +39,10 @@ from scit.narrowing import narrow, staircase
 from scit.pairs import Source, complete
 from scit.pairs.tasks import get_task
 from scit.plots import plot, plot_mechanism
-from scit.plots.cache import patch_entries
 from scit.probes import mean_entries, probe_directions, probe_scan, r_squared_terms
 from scit.readout import gradient_times_value, lens_tokens, logit_lens, readout_attention
 from scit.routing import field_corruption, field_routing, readout_stages, time_scan, truncation
+from scit.study.cache_pictures import patch_entries
 
 PAIRS = make_pairs("balls", 8, seed=3)
 SELECTION = make_pairs("balls", 6, seed=4, exclude=PAIRS)

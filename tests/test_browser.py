@@ -10,7 +10,7 @@ import pytest
 import scit
 from scit.collect import collect
 from scit.grid.cells import Cell, scratch_folder, store, write_manifest
-from scit.mechanism.wired import RELAY, mix_chain, wire
+from scit.training.wired import RELAY, mix_chain, wire
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on the PATH")

@@ -23,9 +23,9 @@ from scit.collect import check_out, collect, gather
 from scit.grid import Grid, plan, read_cells, read_grid, run_grid
 from scit.grid.cells import Cell, folder_name, scratch_folder, store, write_manifest
 from scit.grid.report import grid_summary
-from scit.mechanism.wired import RELAY, mix_chain, wire
 from scit.results import read_result, write_table
 from scit.results.pages import Report
+from scit.training.wired import RELAY, mix_chain, wire
 
 STORED = Path(__file__).parent / "fixtures" / "result-v1"
 

@@ -10,7 +10,7 @@ import pytest
 
 import scit
 from scit.basics import InputError
-from scit.comparison import ACCURACY, GAP, LATENT, PROMPT, compare
+from scit.results.comparison import ACCURACY, GAP, LATENT, PROMPT, compare
 from scit.stats import difference_interval
 
 FIXTURES = Path(__file__).parent / "fixtures"

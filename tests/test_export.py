@@ -33,7 +33,7 @@ def test_a_notebook_imports_only_earlier_ones():
     places = {}
     for name, text in sources(ROOT, "scit/**/*.py").items():
         if home := re.search(r"File to edit: [./]*nbs/(\S+)\.ipynb", text):
-            place = home[1].replace("addition", "9_grids/54")  # just before the command line
+            place = home[1].replace("addition", "10_grids/99")  # just before the command line
             places[name.removesuffix(".py").replace("/", ".")] = place
     assert len(places) > 30
     for module, place in places.items():

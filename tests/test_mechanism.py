@@ -12,16 +12,16 @@ import torch
 
 import scit
 from scit.basics import InputError, NotApplicable
-from scit.mechanism.ablations import usage
-from scit.mechanism.closeups import close_up
-from scit.mechanism.holding import counting, holdings
-from scit.mechanism.known import KNOWN, check_known
-from scit.mechanism.needs import REPLACEMENTS, TARGETS, judge_needs, replacement_table
-from scit.mechanism.tracing import trace
-from scit.mechanism.wired import RELAY, mix, mix_chain, wire
 from scit.pairs.support import unseen_problems
 from scit.plots.mechanism import exhibits
+from scit.questions.ablations import usage
+from scit.questions.closeups import close_up
+from scit.questions.holding import counting, holdings
+from scit.questions.needs import REPLACEMENTS, TARGETS, judge_needs, replacement_table
+from scit.questions.tracing import trace
 from scit.templates import Problem
+from scit.training.known import KNOWN, check_known
+from scit.training.wired import RELAY, mix, mix_chain, wire
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ import pytest
 from forking import context
 
 NBS = Path(__file__).parents[1] / "nbs"
-NOTEBOOKS = sorted(set(NBS.glob("[!._]*/*.ipynb")) - set(NBS.glob("0_start/*")))
+NOTEBOOKS = sorted(set(NBS.glob("[!._]*/*.ipynb")) - set(NBS.glob("00_start/*")))
 
 
 def run_cells(path, log):

@@ -10,10 +10,11 @@ import torch
 
 import scit
 from scit import InputError, Pair, Thresholds
-from scit.battery import EXPERIMENTS, Experiment, protocol
+from scit.battery import EXPERIMENTS, Experiment
 from scit.models.scratch import scratch_model
 from scit.pairs.tasks import get_task
-from scit.rules.verdicts import digest
+from scit.questions import protocol
+from scit.questions.verdicts import digest
 
 CALL = ("status", "segment", "component", "needs_hidden", "necessity")
 LATENT = ("active_carrier", "latent", "v", False, "full")

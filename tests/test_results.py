@@ -21,12 +21,12 @@ from scit.basics import InputError, write_text
 from scit.battery import Chart, Experiment
 from scit.engine.summaries import measure
 from scit.patching import Patch
+from scit.questions.verdicts import digest
 from scit.results import check_out, read_result, save_result, write_table
 from scit.results.evidence import SCORED, WRITTEN, verdict_examples
 from scit.results.examples import MAX_EXAMPLES, browser
 from scit.results.report import render_report, report_of
-from scit.rules.terms import describe
-from scit.rules.verdicts import digest
+from scit.study.terms import describe
 from scit.table_files import read_parquet
 
 STORED = Path(__file__).parent / "fixtures" / "result-v1"
@@ -279,7 +279,7 @@ def test_an_experiment_of_ones_own_is_in_the_report_after_reading_it_back(tmp_pa
 
 def test_results_and_collecting_need_no_torch():
     code = "import sys, scit.results; assert 'matplotlib' not in sys.modules\n"
-    code += "import scit.collect, scit.comparison, scit.plots.mechanism\n"
+    code += "import scit.collect, scit.results.comparison, scit.plots.mechanism\n"
     code += f"scit.results.report.report_of(scit.read_result({str(STORED)!r}))\n"
     code += "assert not {'torch', 'seaborn'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -15,7 +15,7 @@ from torch import Tensor
 from .domain import POSITIONS, PROBLEMS, Array
 from .models import Population, Transformers
 from .training import exact_accuracy
-from ..mechanism.subspaces import overwrite, random_basis
+from ..questions.subspaces import overwrite, random_basis
 
 # %% ../../nbs/addition/40_core.ipynb #cut
 @dataclass(frozen=True)

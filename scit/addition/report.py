@@ -16,9 +16,9 @@ from .analysis import CELL, PRIMARY, select
 from .cell import CARRY_STRATA, DECISIVE
 from .protocol import ORIGINAL, Protocol, load_protocol
 from ..basics import versions
-from ..plots.style import Exhibit, chart, dots
 from ..results.pages import Report, Section
-from ..rules.records import Sentence, Summary
+from ..study.result import Sentence, Summary
+from ..study.style import Exhibit, chart, dots
 
 # %% ../../nbs/addition/65_report.ipynb #number
 def number(value: float) -> str:

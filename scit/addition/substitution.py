@@ -21,7 +21,7 @@ from .domain import CARRIES, POSITIONS, PROBLEMS, SUMS, Array, ripple
 from .models import GRUs, Population
 from .protocol import locked
 from .runs import Run, stored
-from ..mechanism.subspaces import learn_basis, overwrite, random_basis
+from ..questions.subspaces import learn_basis, overwrite, random_basis
 
 # %% ../../nbs/addition/45_substitution.ipynb #settings
 @dataclass(frozen=True)

@@ -1448,6 +1448,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'scit.pairs.support.outside_support': ( '02_pairs/support.html#outside_support',
                                                                             'scit/pairs/support.py'),
                                     'scit.pairs.support.own_tasks': ('02_pairs/support.html#own_tasks', 'scit/pairs/support.py'),
+                                    'scit.pairs.support.problem_order': ('02_pairs/support.html#problem_order', 'scit/pairs/support.py'),
                                     'scit.pairs.support.resolve_tasks': ('02_pairs/support.html#resolve_tasks', 'scit/pairs/support.py'),
                                     'scit.pairs.support.trained_tasks': ('02_pairs/support.html#trained_tasks', 'scit/pairs/support.py'),
                                     'scit.pairs.support.unseen_problems': ( '02_pairs/support.html#unseen_problems',

@@ -309,4 +309,9 @@ def load(
     settings = {k: v for k, v in {**opened.settings, **origin}.items() if v is not None}
     state = inspection.fingerprint(opened.lm, opened.projection)
     opened = replace(opened, stop=stop or opened.stop, seed=noise_seed)
-    return replace(opened, name=where.name, settings=settings, as_loaded=state)
+    opened = replace(opened, name=where.name, settings=settings, as_loaded=state)
+    given = {"model": model, "backbone": backbone, "steps": steps, "lora_alpha": lora_alpha}
+    given |= {"family": family, "latent": latent, "cue": cue, "stop": stop, "style": style}
+    given |= {"noise_seed": noise_seed or None, "dtype": dtype, "revision": revision}
+    options = {name: value for name, value in given.items() if value is not None}
+    return replace(opened, loaded_with={"options": options, "gave": opened.describe()})

@@ -62,6 +62,7 @@ class LatentModel:
     settings: Mapping[str, Any] = field(default_factory=dict)
     seed: int = 0  # of a sampled step or stop
     as_loaded: str | None = field(default=None, compare=False)  # the `fingerprint` at loading
+    loaded_with: Mapping[str, Any] = field(default_factory=dict)  # what `scit.load` was given
     layers: int = field(init=False)
     heads: int = field(init=False)  # K/V heads
     width: int = field(init=False)

@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from types import CellType, CodeType
@@ -23,7 +23,9 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from xxhash import xxh3_128
 
 from ..basics import InputError
 
@@ -56,6 +58,9 @@ def modifications(model: nn.Module, recurse: bool = True) -> Iterator[str]:
             yield f"a replaced forward of {name or 'the model'}"
 
 # %% ../../nbs/03_models/06_inspection.ipynb #settings
+_HOUSEKEEPING = {*vars(nn.Module()), "_is_hf_initialized", "_output_capturing_hooks_installed"}
+
+
 def _is_plain(value: Any) -> bool:
     if isinstance(value, dict | list | tuple):
         return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
@@ -67,33 +72,78 @@ def _settings(module: nn.Module, every: bool = False) -> dict[str, Any]:
     return {name: value for name, value in public if every or _is_plain(value)}
 
 
+def _configuration(model: nn.Module) -> dict[str, Any]:
+    """A transformers model's settings, some of which its forward reads on every call."""
+    given = getattr(getattr(model, "config", None), "__dict__", {})
+    names = [name for name in sorted(given) if not name.startswith("_")]
+    return {name: given[name] for name in names if _is_plain(given[name])}
+
+
 def _code_and_settings(module: nn.Module) -> tuple[Any, ...]:
     code = type(module), type(module).forward, vars(module).get("forward")
     return *map(id, code), *_hooks(module), _settings(module)
 
-
-_HOUSEKEEPING = {*vars(nn.Module()), "_is_hf_initialized", "_output_capturing_hooks_installed"}
-
-# %% ../../nbs/03_models/06_inspection.ipynb #row-sums
-def _row_sums(tensor: Tensor) -> bytes:
-    rows = torch.atleast_2d(tensor.detach())  # a few at a time, since a CPU converts them first
-    most = max(2**20 // max(rows.shape[1:].numel(), 1), 1) if rows.is_cpu else 2**30
-    runs = () if rows.is_meta else rows.split(most)
-    return b"".join(run.sum(-1, dtype=torch.float32).cpu().numpy().tobytes() for run in runs)
+# %% ../../nbs/03_models/06_inspection.ipynb #bytes
+_PIECE = 2**24  # bytes
 
 
+def _byte_pieces(tensor: Tensor) -> Iterator[Tensor]:
+    """A tensor's bytes, in runs of at most `_PIECE`, on its own device."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        for name in tensor.__tensor_flatten__()[0]:
+            yield from _byte_pieces(getattr(tensor, name))
+    elif tensor.numel() and not tensor.is_meta:
+        flat = tensor.detach().to_dense().contiguous().view(-1)
+        yield from flat.as_strided(flat.shape, (1,)).view(torch.uint8).split(_PIECE)
+
+
+def _hash_on_host(tensor: Tensor) -> bytes:
+    digest = xxh3_128()
+    for piece in _byte_pieces(tensor):
+        digest.update(piece.cpu().numpy().data)
+    return digest.digest()
+
+# %% ../../nbs/03_models/06_inspection.ipynb #checksum
+@cache
+def _multipliers(device: torch.device) -> Tensor:
+    drawn = np.random.default_rng(0).integers(-(2**63), 2**63, _PIECE // 4)
+    return torch.from_numpy(drawn).to(device)
+
+
+def _checksum(piece: Tensor) -> Tensor:
+    if len(piece) % 4 or piece.storage_offset() % 4:
+        piece = F.pad(piece, (0, 4 - len(piece) % 4))
+    words = piece.view(torch.int32)
+    return (words * _multipliers(piece.device)[: len(words)]).sum()
+
+
+def _hash_in_place(tensor: Tensor) -> bytes:
+    if tensor.is_cpu:
+        return _hash_on_host(tensor)
+    sums = [_checksum(piece) for piece in _byte_pieces(tensor)]
+    return torch.stack(sums).cpu().numpy().tobytes() if sums else b""
+
+# %% ../../nbs/03_models/06_inspection.ipynb #tensors
 def _shared_hooks() -> dict[int, Any]:
     shared = nn.modules.module
     return {**shared._global_forward_pre_hooks, **shared._global_forward_hooks}
+
+
+def _tensors(model: nn.Module) -> Iterator[Tensor]:
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    loose = (value for value in attributes if isinstance(value, Tensor))
+    return chain(model.parameters(), model.buffers(), loose)
 
 # %% ../../nbs/03_models/06_inspection.ipynb #fingerprint
 def fingerprint(*models: nn.Module) -> str:
     """A digest that changes with the weights, the code or the settings. It holds in one process."""
     digest = hashlib.sha256(repr(list(_shared_hooks())).encode())
     for model in models:
+        digest.update(repr(_configuration(model)).encode())
         digest.update(repr([_code_and_settings(module) for module in model.modules()]).encode())
-        for tensor in chain(model.parameters(), model.buffers()):
-            digest.update(f"{tensor.dtype} {tensor.device}".encode() + _row_sums(tensor))
+        for tensor in _tensors(model):
+            digest.update(f"{tensor.dtype} {tensor.device} {tensor.shape}".encode())
+            digest.update(_hash_in_place(tensor))
     return digest.hexdigest()
 
 # %% ../../nbs/03_models/06_inspection.ipynb #code-contents
@@ -124,15 +174,8 @@ def _code_contents(code: Any) -> tuple[Any, list[Any]]:
     return "function", [code.__code__, *held, *named]
 
 # %% ../../nbs/03_models/06_inspection.ipynb #module-contents
-def _tensor_contents(tensor: Tensor) -> tuple[Any, ...]:
-    if tensor.numel() > 2**20:
-        return tensor.dtype, tensor.shape, _row_sums(tensor)
-    flat = tensor.detach().to_dense().cpu().flatten().contiguous()
-    return tensor.dtype, tensor.shape, hashlib.sha256(flat.view(torch.uint8).numpy().data).digest()
-
-
 def _module_contents(model: nn.Module) -> list[Any]:
-    parts: list[Any] = [*model.parameters(), *model.buffers()]
+    parts: list[Any] = [_configuration(model), *_tensors(model)]
     for module in model.modules():
         kind, hooks = type(module), {**module._forward_pre_hooks, **module._forward_hooks}
         parts += [kind, kind.forward, vars(module).get("forward")]
@@ -151,7 +194,7 @@ def _contents(value: Any) -> tuple[Any, list[Any]]:
         return _code_contents(value)
     match value:
         case Tensor():
-            return _tensor_contents(value), []
+            return (value.dtype, value.shape, _hash_on_host(value)), []
         case np.ndarray():
             return value.shape, [value.tolist() if value.dtype.hasobject else value.tobytes()]
         case nn.Module():
@@ -217,14 +260,28 @@ def check_placement(model: nn.Module) -> None:
         )
 
 # %% ../../nbs/03_models/06_inspection.ipynb #host
-def _free_on_host() -> int:
-    free, root = [psutil.virtual_memory().available], Path("/sys/fs/cgroup")
-    with suppress(OSError):
-        own = root / Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip()
+def _left_in_groups(membership: str, root: Path) -> Iterator[int]:
+    """The bytes that each memory limit leaves. `membership` is the text of /proc/self/cgroup."""
+    for line in membership.splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:  # version 2
+            top, limit, used = root, "memory.max", "anon"
+        elif "memory" in controllers.split(","):
+            top, limit, used = root / controllers, "memory.limit_in_bytes", "total_rss"
+        else:
+            continue
+        own = Path(path.lstrip("/"))
         for group in (own, *own.parents):
-            with suppress(OSError, ValueError):  # no limit at this level
-                used = int((group / "memory.stat").read_text().split()[1])  # less cached files
-                free.append(int((group / "memory.max").read_text()) - used)
+            with suppress(OSError, ValueError, KeyError):  # no limit at this level
+                lines = (top / group / "memory.stat").read_text().splitlines()
+                counts = dict(map(str.split, lines))
+                yield int((top / group / limit).read_text()) - int(counts[used])
+
+
+def _free_on_host() -> int:
+    free = [psutil.virtual_memory().available]
+    with suppress(OSError):
+        free += _left_in_groups(Path("/proc/self/cgroup").read_text(), Path("/sys/fs/cgroup"))
     return max(min(free), 0)
 
 # %% ../../nbs/03_models/06_inspection.ipynb #memory
@@ -239,8 +296,15 @@ def free_memory(device: torch.device) -> int:
     return _free_on_host()
 
 
+_NO_MEMORY = re.compile(
+    "out of (device )?memory|(can't|cannot|could not) allocate memory|bad_alloc"
+    "|(not enough|insufficient) memory|alloc(ation)?_failed|invalid buffer size",
+    re.IGNORECASE,
+)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether an allocation failed. Only CUDA has an error class of its own for that."""
-    words = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
-    said = isinstance(error, RuntimeError) and any(word in str(error) for word in words)
-    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
+    """Whether an allocation failed. Most libraries under PyTorch say so only in words."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError | OSError) and bool(_NO_MEMORY.search(str(error)))

@@ -79,6 +79,7 @@ class Problem:
     template: Template | None = field(default=None, repr=False, compare=False)
     aliases: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
     options: tuple[str, ...] = ()  # the only possible answers, where the question names them
+    reasoning: str = field(default="", repr=False)  # written reasoning that a file gave with it
 
     @cached_property
     def fields(self) -> dict[str, Span]:

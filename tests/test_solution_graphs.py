@@ -7,7 +7,14 @@ import re
 import pytest
 
 from scit.basics import InputError
-from scit.solution_graphs import REASONS, coverage, draw_graph_pairs, graph_pairs, read_graphs
+from scit.solution_graphs import (
+    REASONS,
+    coverage,
+    graph_pair,
+    graph_pairs,
+    input_pairs,
+    read_graphs,
+)
 from scit.templates import Problem
 
 
@@ -169,12 +176,14 @@ def test_bad_distance(distance):
         graph_pairs([CHAIN], distance=distance)
 
 
-def test_n_samples_and_agrees_with_the_lazy_stream_and_the_full_pass():
+def test_n_samples_and_agrees_with_single_problems_and_the_full_pass():
     items = [item(f"{a} and 13?", f"{a}+13={a + 13}", a + 13) for a in range(101, 301)]
     some, audit = graph_pairs(items, seed=3, n=20)
     assert len(audit) == 20 and max(audit["item"]) > 100
-    stream, whole = draw_graph_pairs(items, seed=3), graph_pairs(items, seed=3)[0]
-    assert some == [next(stream) for _ in some] == [whole[p.about["item"]] for p in some]
+    whole = graph_pairs(items, seed=3)[0]
+    assert some == [whole[pair.about["item"]] for pair in some]
+    for pair in some:
+        assert graph_pair(items[pair.about["item"]], seed=3).source == pair.source
 
 
 def test_a_graph_runs_with_a_step_set_and_with_all_numbers_changed():
@@ -274,3 +283,47 @@ def test_numbers_outside_a_small_vocabulary_are_passed_over():
     for seed in range(5):
         [pair], _ = graph_pairs([item("34 and 13?", "34+13=47", 47)], seed, UpToFifty())
         assert max(map(int, pair.candidates.values())) <= 50
+
+
+@pytest.mark.parametrize("question, steps, answer, formula", SOUND)
+def test_each_input_changes_alone(question, steps, answer, formula):
+    inputs = input_pairs(item(question, steps, answer), 1, Syllables())
+    assert any(one.pair for one in inputs)
+    for one in inputs:
+        assert (one.reason == "kept") == (one.pair is not None)
+        if one.pair:
+            start, end = one.span
+            twin = one.pair.source
+            assert twin[:start] + twin[end:] == question[:start] + question[end:]
+            numbers = [int(n.replace(",", "")) for n in re.findall(r"\d+(?:,\d{3})*", twin)]
+            assert int(one.pair.candidates["counterfactual"]) == formula(*numbers) != answer
+
+
+def test_each_input_has_its_distance_or_its_reason():
+    def reasons(question, steps, answer, model=None):
+        inputs = input_pairs(item(question, steps, answer), model=model)
+        return [one.distance if one.pair else one.reason for one in inputs]
+
+    class OnlyFourteen:
+        def tokens(self, text):
+            return re.findall(r"14|\S", text)
+
+    pens = "$3 each, 14 pens, pays $50.", "3*14=42 50-42=8", 8
+    assert reasons(*pens) == [2, 2, 1]
+    assert reasons(*pens, OnlyFourteen()) == [2, "unequal lengths", 1]
+    assert reasons("A $80 coat is 25% off.", "80*.25=20 80-20=60", 60) == [2, "not a plain number"]
+    assert (
+        reasons("70, 80 and 90 in 3 tests.", "70+80+90=240 240/3=80", 80)[3] == "tied to the story"
+    )
+    assert reasons("5 and 3.", "5+3=9", 9) == ["wrong step"] * 2
+    assert reasons("Why?", "", 9) == ["no steps"]
+
+
+def test_a_puzzle_has_one_input():
+    rng = random.Random(0)
+    for puzzle in (prosqa(rng) for _ in range(10)):
+        [edit] = input_pairs(puzzle, 0, Syllables())
+        start, end = edit.span
+        assert edit.pair.source == graph_pair(puzzle, 0, Syllables()).source
+        assert edit.pair.source.startswith(puzzle.prompt[:start])
+        assert edit.pair.source.endswith(puzzle.prompt[end:])

@@ -288,4 +288,4 @@ def logic_pair(
     about["shortcut"] = shortcut(puzzle, edit, 1 - right)
     answers = {"counterfactual": oracle.answer, "recipient": options[right]}
     pair = Pair(problem.prompt, oracle.text, answers, sources, problem.task, options=options)
-    return replace(pair, about=about)
+    return replace(pair, about=about, recipient_reasoning=problem.reasoning)

@@ -25,6 +25,7 @@ class Source:
     answer: str
     fields: Mapping[str, Span] = field(default_factory=dict)
     values: Values = field(default_factory=dict)
+    reasoning: str = field(default="", repr=False)  # written reasoning that a file gave with it
 
     def __post_init__(self) -> None:
         if not isinstance(self.text, str) or not self.text.strip():
@@ -69,6 +70,8 @@ class Pair:
     source_values: Values = field(default_factory=dict, repr=False)
     options: Sequence[str] = field(default=(), repr=False)
     about: Values = field(default_factory=dict, repr=False)
+    recipient_reasoning: str = field(default="", repr=False)
+    source_reasoning: str = field(default="", repr=False)
     _all: Mapping[str, Source] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -82,8 +85,20 @@ class Pair:
                 )
         own, counterfactual = answers["recipient"], answers["counterfactual"]
         main = {
-            "recipient": Source(self.recipient, own, self.recipient_fields, self.recipient_values),
-            "oracle": Source(self.source, counterfactual, self.source_fields, self.source_values),
+            "recipient": Source(
+                self.recipient,
+                own,
+                self.recipient_fields,
+                self.recipient_values,
+                self.recipient_reasoning,
+            ),
+            "oracle": Source(
+                self.source,
+                counterfactual,
+                self.source_fields,
+                self.source_values,
+                self.source_reasoning,
+            ),
         }
         vars(self).update(
             candidates=answers,

@@ -3,8 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from scit.questions.first_format import measure_named, upgraded
+from scit.results.upgrading import keyed
 from scit.study.evidence import from_rates
+from scit.study.labels import measure_named
 
 
 def evidence_with(rates, n=1000):
@@ -17,4 +18,4 @@ def rows_with(rates, n=100):
     wins = rows["pair"] < (n * rows["measure"].map(rates)).round()
     outcomes = dict.fromkeys(("target_win", "own_win", "decoded_win"), wins)
     rest = {"margin": 0.0, "recipient_drop": 0.0, "tie": False, "near_tie": False}
-    return upgraded(rows.assign(**outcomes, **rest))
+    return keyed(rows.assign(**outcomes, **rest))

@@ -11,11 +11,11 @@ from scipy.stats import binom
 
 from scit import InputError, Patch, audits
 from scit.questions.carrier_rules import Setting
-from scit.questions.first_format import measure_named
 from scit.questions.verdicts import Verdict, digest, judge
 from scit.stats import difference_interval, mean_interval, rate_interval
 from scit.study.evidence import Measure, from_rows
 from scit.study.gate import Thresholds
+from scit.study.labels import measure_named
 from scit.training.calibration import errors_by_n
 
 GATE = {"clean (decoded)": 1, "clean oracle (decoded)": 1, "clean": 1}

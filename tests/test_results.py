@@ -103,7 +103,7 @@ def test_a_different_result_is_replaced_only_on_request(verdict, tmp_path, no_fi
     assert contents(tmp_path) == before
     save_result(replace(other, tables={}), tmp_path, overwrite=True)
     assert set(contents(tmp_path)) == {
-        *("verdict.json", "scores.parquet", "report.html", "tables/mine.csv")
+        *("verdict.json", "scores.parquet", "pairs.parquet", "report.html", "tables/mine.csv")
     }
 
 
@@ -131,7 +131,12 @@ def test_a_rerun_that_would_lose_a_table_is_refused(verdict, tmp_path, no_figure
 def test_a_folder_of_the_last_release_is_ours_to_replace(verdict, tmp_path, no_figures):
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
     save_result(replace(verdict, tables={}), tmp_path, overwrite=True)
-    assert set(contents(tmp_path)) == {"verdict.json", "scores.parquet", "report.html"}
+    assert set(contents(tmp_path)) == {
+        "verdict.json",
+        "scores.parquet",
+        "pairs.parquet",
+        "report.html",
+    }
 
 
 def test_an_index_cannot_delete_outside_its_folder(verdict, tmp_path, no_figures):
@@ -215,7 +220,7 @@ def test_a_report_obeys_no_text(verdict):
 
 def test_a_report_below_the_gate_shows_no_patch(verdict):
     rows = verdict.rows.assign(decoded_win=verdict.rows["decoded_win"] & (verdict.rows["pair"] < 6))
-    judged = replace(digest(rows, verdict.about).judge(), rows=rows, example=verdict.example)
+    judged = replace(digest(rows, verdict.about).judge(), rows=rows, pairs=verdict.pairs)
     report = report_of(replace(judged, about=verdict.about | {"full": False}))
     assert [name for name, one in exhibits(report).items() if one.figure] == ["verdict_gate"]
     assert set(report.picture.table["rate"]) == {0.25} and len(report.not_run) > 3

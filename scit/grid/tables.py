@@ -23,10 +23,10 @@ from ..carrier_map import ENDS, SPLIT, carrier_split, short_call
 from .cells import Cell
 from ..patching import CLEAN, Patch
 from ..questions.carrier_rules import Call
-from ..questions.verdicts import COLUMNS, Changes, Digest, digest
+from ..questions.verdicts import Changes, Digest, digest
 from ..results import PAIRS, SCORES, kind_in, read_record, read_result, reading
 from ..study.evidence import Measure
-from ..table_files import as_text, read_parquet, read_parquet_files
+from ..table_files import as_text, read_parquet_files
 
 # %% ../../nbs/10_grids/35_grid_tables.ipynb #entry
 @dataclass(frozen=True)
@@ -59,13 +59,12 @@ def read_entry(cell: Cell, thresholds: Changes = None) -> Entry:
         with reading(cell.folder):
             record = read_record(cell.folder, kind)
             about = {name: record[name] for name in _KEPT if record.get(name)}
+            result = read_result(cell.folder)
             if kind != "verdict":
-                return Entry(cell, kind, about, line=read_result(cell.folder).line())
-            absent = ("key", "unit") if record["format_version"] == 1 else ()
-            rows = read_parquet(cell.folder / SCORES, [c for c in COLUMNS if c not in absent])
+                return Entry(cell, kind, about, line=result.line())
     except InputError as error:
         return Entry(replace(cell, status="failed", error=str(error)))
-    return Entry(cell, kind, about, digest(rows, record, thresholds))
+    return Entry(cell, kind, about, digest(result.rows, result.about, thresholds))
 
 # %% ../../nbs/10_grids/35_grid_tables.ipynb #axes
 def axis_table(cells: Sequence[Cell]) -> pd.DataFrame:

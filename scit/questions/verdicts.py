@@ -18,7 +18,6 @@ from ..basics import InputError
 from ..patching import CLEAN, Patch
 from .carrier_rules import Call, Setting, rule
 from .carrier_words import advice, reason, summarise
-from .first_format import unavailable, upgraded, upgraded_check
 from ..study.evidence import Estimate, Evidence, Measure, from_rows, patch_of
 from ..study.gate import Check, Thresholds, at_chance
 from ..study.result import Result, Summary
@@ -26,9 +25,13 @@ from ..study.result import Result, Summary
 # %% ../../nbs/07_questions/36_verdicts.ipynb #setting
 def setting_of(about: Mapping[str, Any]) -> Setting:
     """What the rule was told in a run."""
-    proposals = {name: Patch(**fields) for name, fields in about.get("proposals", {}).items()}
-    limits, chance = Thresholds(**about.get("thresholds", {})), about.get("chance", 0.25)
-    return Setting(limits, chance, about.get("selection"), proposals, unavailable(about))
+    return Setting(
+        limits=Thresholds(**about.get("thresholds", {})),
+        chance=about.get("chance", 0.25),
+        selection=about.get("selection"),
+        proposals={name: Patch(**fields) for name, fields in about.get("proposals", {}).items()},
+        unavailable={Measure.from_key(key) for key in about.get("unavailable", ())},
+    )
 
 # %% ../../nbs/07_questions/36_verdicts.ipynb #verdict
 @dataclass(frozen=True, repr=False, eq=False)
@@ -40,7 +43,7 @@ class Verdict(Call, Result):
     example: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.no_call_kind and self.about.get("format_version") != 1:
+        if self.no_call_kind:
             remedy = " ".join(filter(None, advice(self, self.about)))
             vars(self).update(no_call_reason=reason(self, self.about)[1], remedy=remedy)
 
@@ -55,17 +58,10 @@ class Verdict(Call, Result):
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any], **frames: Any) -> Self:
-        checks = [Check.from_dict(upgraded_check(check)) for check in record["checks"]]
+        checks = [Check.from_dict(check) for check in record["checks"]]
         verdict = super().from_record({**record, "checks": checks}, **frames)
-        return verdict if "solvable" in record else replace(verdict, **_added(verdict))
-
-# %% ../../nbs/07_questions/36_verdicts.ipynb #added
-def _added(old: Verdict) -> dict[str, Any]:
-    evidence = from_rows(upgraded(old.rows), old.about.get("quick", False))
-    call = rule(evidence, setting_of(old.about)).call
-    pivotal = {(check.test, check.subject) for check in call.checks if check.pivotal}
-    checks = (replace(c, pivotal=(c.test, c.subject) in pivotal) for c in old.checks)
-    return {"solvable": call.solvable, "checks": tuple(checks)}
+        vars(verdict).update(no_call_reason=record["no_call_reason"], remedy=record["remedy"])
+        return verdict
 
 # %% ../../nbs/07_questions/36_verdicts.ipynb #judge
 def judge(evidence: Evidence, setting: Setting | None = None) -> Verdict:
@@ -180,7 +176,7 @@ class Digest:
 # %% ../../nbs/07_questions/36_verdicts.ipynb #make
 def digest(rows: pd.DataFrame, about: Mapping[str, Any], changes: Changes = None) -> Digest:
     """The digest of a verdict's `rows`, of which `COLUMNS` are enough, and its `about`."""
-    rows, setting = upgraded(rows), setting_of(about)
+    setting = setting_of(about)
     evidence = from_rows(rows, about.get("quick", False))
     ties = len(rows), int(rows["tie"].to_numpy().sum()), int(rows["near_tie"].to_numpy().sum())
     setting = replace(setting, limits=changed(setting.limits, changes))

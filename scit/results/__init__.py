@@ -19,7 +19,7 @@ import pandas as pd
 from .. import __version__
 from ..basics import InputError, check_free, holding, own_files, replacing, settle
 from ..battery import EXPERIMENTS
-from ..questions.first_format import upgraded
+from .upgrading import Stored, upgraded
 from ..study.result import FORMAT_VERSION, Result
 from ..table_files import read_parquet, table_path, write_table
 
@@ -63,20 +63,22 @@ def read_record(out: Path, kind: str = "verdict") -> dict[str, Any]:
 
 # %% ../../nbs/09_results/40_results.ipynb #read
 def read_result(out: str | Path) -> Any:
-    """The verdict, usage result or trace in a folder, with its rows, pairs and tables."""
+    """The result that is stored in a folder, with its rows, pairs and tables."""
     out = Path(out)
-    out = out.parent if out.suffix == ".json" and out.stem in KINDS else out
+    if out.suffix == ".json" and out.stem in KINDS:
+        out = out.parent
     settle(out)
-    record = read_record(out, kind := kind_in(out) or "verdict")
+    kind = kind_in(out) or "verdict"
+    record = read_record(out, kind)
     with reading(out):
-        frames = {
-            "rows": read_parquet(out / SCORES),
-            "pairs": read_parquet(out / PAIRS) if PAIRS in record["files"] else None,
-            "tables": {
-                name: read_parquet(out / table_path(name, ".parquet")) for name in record["tables"]
-            },
+        rows = read_parquet(out / SCORES)
+        pairs = read_parquet(out / PAIRS) if PAIRS in record["files"] else None
+        stored = upgraded(Stored(record, rows, pairs))
+        tables = {
+            name: read_parquet(out / table_path(name, ".parquet")) for name in record["tables"]
         }
-        return resolve_name(KINDS[kind]).from_record(record, **frames)
+        frames = {"rows": stored.rows, "pairs": stored.pairs, "tables": tables}
+        return resolve_name(KINDS[kind]).from_record(stored.record, **frames)
 
 # %% ../../nbs/09_results/40_results.ipynb #request
 _ASKED = ("task", "n", "seed", "full", "quick", "solved", "thresholds", "pairs_hash")
@@ -127,7 +129,7 @@ def _same_numbers(earlier: Result, result: Result) -> bool:
         shifts = (old["rate"] - new["rate"] for old, new in tables if "rate" in old)
         return not any(shift.abs().max() > 0.1 for shift in shifts)
     assert earlier.rows is not None and result.rows is not None
-    both = upgraded(earlier.rows).merge(upgraded(result.rows), on=["key", "pair"])
+    both = earlier.rows.merge(result.rows, on=["key", "pair"])
     noise = 0.5 if "16" in result.about["model"]["dtype"] else 0.01
     shifts = (both[f"logp_{x}_x"] - both[f"logp_{x}_y"] for x in ("recipient", "counterfactual"))
     return not any(shift.abs().groupby(both["key"]).median().max() > noise for shift in shifts)

@@ -21,7 +21,6 @@ from ..basics import InputError, holding, own_files, replacing
 from ..carrier_map import short_call, wrapped
 from ..grid.cells import MANIFEST, read_cells
 from ..patching import CLEAN, Patch
-from ..questions.first_format import upgraded
 from ..questions.verdicts import Changes, Verdict, digest
 from . import REPORT, kind_in, read_result, refusal
 from .pages import Report, Section, page_files, write_files
@@ -46,9 +45,8 @@ GAP = "Latent \N{MINUS SIGN} prompt"
 # %% ../../nbs/10_grids/43_comparison.ipynb #units
 def _units(result: Result, pairs: pd.Index) -> Any:
     """A label for each pair. Pairs that share a recipient are one unit of an interval."""
-    if result.pairs is None:
-        return None
-    return result.pairs.set_index("pair")["recipient"].reindex(pairs).to_numpy()
+    prompts = result.pairs.set_index("pair")["recipient"].reindex(pairs)
+    return None if prompts.isna().any() else prompts.to_numpy()
 
 
 def _paired(first: pd.Series, second: pd.Series, result: Result) -> Estimate:
@@ -61,7 +59,7 @@ def _paired(first: pd.Series, second: pd.Series, result: Result) -> Estimate:
 # %% ../../nbs/10_grids/43_comparison.ipynb #verdict-side
 def _verdict_side(verdict: Verdict, thresholds: Changes) -> _Side:
     assert verdict.rows is not None
-    rows, found = upgraded(verdict.rows), digest(verdict.rows, verdict.about, thresholds)
+    rows, found = verdict.rows, digest(verdict.rows, verdict.about, thresholds)
     judged = verdict if thresholds is None else found.judge()
     wins = {patch_of(str(key)): part.set_index("pair") for key, part in rows.groupby("key")}
     patches = {ACCURACY: CLEAN, LATENT: Patch(), PROMPT: Patch(segment="prompt")}
@@ -91,7 +89,7 @@ def _side(result: Any, thresholds: Changes) -> _Side:
 # %% ../../nbs/10_grids/43_comparison.ipynb #matched
 def _matched(result: Result, baseline: Result) -> pd.Series:
     """For each pair of `baseline` that `result` has too, its number in `result`."""
-    if result.pairs is None or baseline.pairs is None:
+    if any(one.rows["pair"].nunique() > len(one.pairs) for one in (result, baseline)):
         same = result.about["pairs_hash"] == baseline.about["pairs_hash"]
         numbers = range(result.about["n"] if same else 0)
         return pd.Series(numbers, numbers, dtype=int)

@@ -19,15 +19,13 @@ from ..basics import data_path, read_yaml
 from ..battery import EXPERIMENTS, chart_of
 from ..patching import CLEAN, Patch
 from ..plots import plot, plot_mechanism, title_of
-from ..questions.first_format import unavailable
-from ..questions.verdicts import Digest, Verdict, digest
+from ..questions.verdicts import Digest, Verdict, digest, setting_of
 from scit.results.evidence import (
     SCORED,
     WRITTEN,
     cache_exhibit,
     evidence_exhibits,
     gate_exhibit,
-    pairs_of,
     verdict_examples,
 )
 from .examples import browser
@@ -86,7 +84,7 @@ def _frame(result: Result) -> Report:
     about, summary = result.about, result.summary()
     titles = {name: one.chart.title for name, one in EXPERIMENTS.items()}
     titles["battery"] = "The battery of further experiments"
-    for measure in unavailable(about) if result.kind == "verdict" else ():
+    for measure in setting_of(about).unavailable if result.kind == "verdict" else ():
         words = describe(measure.patch) + f", {WRITTEN}" * measure.decoded
         titles[str(measure)] = words[0].upper() + words[1:]
     failed, not_run = titled(about.get("failed", {})), titled(about.get("not_run", {}))
@@ -140,8 +138,7 @@ def _battery(verdict: Verdict) -> Section:
         groups["For a paper"] = [
             Exhibit("verdict_mechanism", "Four panels", caption, figure, None, files)
         ]
-    old = verdict.about["format_version"] == 1  # whose battery took the latents if it had no call
-    part: Any = verdict.segment or ("latent" if old else verdict.stronger)
+    part: Any = verdict.about.get("battery_segment") or verdict.segment or verdict.stronger
     text = f"Where an experiment looks into one part, that is the {describe(Patch(segment=part))}."
     if not verdict.segment:
         text += " There is no call, so these figures describe that part, and do not name a carrier."
@@ -177,7 +174,7 @@ def _examples(verdict: Verdict) -> Section:
         unpatched = [f"{describe(p)}, {kind}" for p in (CLEAN, None) for kind in (SCORED, WRITTEN)]
         examples = examples[examples["patch"].isin(unpatched)]
     headings = "The problem that is run (recipient)", "The matched problem (oracle)"
-    return Section("examples", "The pairs", examples=browser(pairs_of(verdict), examples, headings))
+    return Section("examples", "The pairs", examples=browser(verdict.pairs, examples, headings))
 
 # %% ../../nbs/09_results/35_report.ipynb #verdict-report
 def _verdict_report(verdict: Verdict) -> Report:

@@ -213,6 +213,7 @@ class Task:
     options: Sequence[str] = ()
     depths: Depths | None = None
     depth: int | None = None
+    redrawn: Sequence[str] = ()
     wordings: Mapping[str, str] = field(init=False)
     wording: Template = field(init=False)
     space: Space = field(init=False)
@@ -251,6 +252,11 @@ class Task:
     def spec(self) -> str:
         """The name with every option that is not at its default: `balls[support=wide]`."""
         return _spec(self)
+
+    @cached_property
+    def inputs(self) -> tuple[str, ...]:
+        """What the prompt shows, by name: A, B and C for `balls`, although P is what is drawn."""
+        return _inputs(self)
 
     def describe(self) -> dict[str, Any]:
         """Plain data that says which problems this task draws."""
@@ -324,7 +330,7 @@ def _check_options(task: Task) -> None:
         choose("holdout", task.holdout, list(task.holdouts), "a share from 0 to below 1")
     if not isinstance(task.prefix, bool):
         raise InputError(f"prefix must be true or false, not {task.prefix!r}.")
-    for name in task.carried:
+    for name in (*task.carried, *task.redrawn):
         choose("variable", name, list(task.variables))
     numeric = [name for name, domain in task.variables.items() if isinstance(domain, range)]
     for name, ends in task.ranges.items():
@@ -430,6 +436,16 @@ def _describe(task: Task) -> dict[str, Any]:
     about |= {option: getattr(task, option) for option in OPTIONS} | {"ranges": ranges}
     return about | ({"depth": task.depth} if task.depths else {})
 
+# %% ../nbs/02_pairs/05_templates.ipynb #inputs
+def _inputs(task: Task) -> tuple[str, ...]:
+    slots = list(dict.fromkeys(task.wording.slots))
+    if task.causal_model is None:
+        return tuple(slots)
+    read = task.causal_model.inputs
+    in_slots = [name for name in slots if name in read or name in task.variables]
+    spread = [name for name in read if name not in slots]
+    return (*in_slots, *spread)
+
 # %% ../nbs/02_pairs/05_templates.ipynb #two-hop
 def scaled_supports(counts: Sequence[str], transfers: Sequence[str] = ()) -> dict[str, Any]:
     """The wide, far and ultra ranges for a task's large and small quantities."""
@@ -468,7 +484,8 @@ balls = Task(
         "coins": _two_hop_wording("coins", "silver", "gold", "gives away"),
     },
     steps=("{A} - {C} = {P}", "{P} + {B} = {answer}"),
-    carried=("P", "C"),
+    carried=("P",),
+    redrawn=("P", "C"),
     intermediate="P",
     supports=scaled_supports(["P", "B"], ["C"]),
 )

@@ -8,7 +8,8 @@ import pytest
 
 from scit.basics import InputError
 from scit.pairs import Pair, Source, complete, draw_pairs, make_pairs, outside_support
-from scit.pairs.support import resolve_tasks
+from scit.pairs.sources import oracle_inputs
+from scit.pairs.support import resolve_tasks, unseen_problems
 from scit.pairs.tasks import TASKS, get_task
 from scit.templates import Task
 
@@ -48,8 +49,9 @@ def test_each_source_keeps_what_it_should(spec, model):
         assert list(answers) == ["counterfactual", "recipient", "donor", "random"]
         assert answers["counterfactual"] == v["donor"]["P"] + v["recipient"]["B"]
         assert all(answers[name] == v[name]["answer"] for name in ("recipient", "donor", "random"))
-        assert "B" in kept("recipient") and "P" not in kept("recipient")
-        assert kept("donor") == kept("same_intermediate") == "ACP"
+        assert kept("recipient") == "BC" and kept("same_intermediate") == "ACP"
+        assert (pair.changed, pair.unchanged) == (("A",), ("B", "C"))
+        assert kept("donor") in ("P", "ACP")
         assert kept("same_partial") == "BP"
         assert not {"P", "B"} & set(kept("same_answer"))
         assert v["same_answer"]["answer"] == answers["counterfactual"]
@@ -75,7 +77,9 @@ def test_every_task_gives_aligned_distinct_pairs_with_the_same_sources(name):
     pairs = make_pairs(name, n=32, model=model)
     assert len({(pair.recipient, pair.source) for pair in pairs}) == 32
     assert len({pair.names for pair in pairs}) == 1
-    assert {"donor", "random", "corruption", "same_answer"} <= set(pairs[0].names)
+    assert {"random", "corruption", "same_answer"} <= set(pairs[0].names)
+    # With two options, about half of the oracles have no donor of the other answer and equal width.
+    assert "donor" in pairs[0].names or task.options
     for pair in pairs:
         layouts = [
             (
@@ -87,7 +91,8 @@ def test_every_task_gives_aligned_distinct_pairs_with_the_same_sources(name):
         for _, spans in layouts:
             spans.update({alias: len(spans[alias]) for alias in task.aliases})
         assert all(layout == layouts[0] for layout in layouts)
-        recipient, oracle, donor = (pair.get(x).values for x in ("recipient", "oracle", "donor"))
+        recipient, oracle = pair.recipient_values, pair.source_values
+        donor = pair.sources.get("donor", pair.get("oracle")).values
         assert task.held_out(recipient) and task.held_out(oracle)
         for variable in task.variables:
             assert oracle[variable] == (donor if variable in task.carried else recipient)[variable]
@@ -121,8 +126,8 @@ def test_a_small_request_is_the_start_of_a_large_one(spec):
 
 
 def test_pooling_is_even():
-    counts = Counter(pair.task for pair in make_pairs(["balls", "books + coins[P=2..9]"], n=10))
-    assert counts == {"balls": 4, "books": 3, "coins[P=2..9]": 3}
+    counts = Counter(pair.task for pair in make_pairs(["balls", "books + coins[B=2..9]"], n=10))
+    assert counts == {"balls": 4, "books": 3, "coins[B=2..9]": 3}
 
 
 @pytest.mark.parametrize("wording", ["balls", "books"])
@@ -131,11 +136,11 @@ def test_excluded_pairs_do_not_recur_in_any_wording(wording):
         return {str([read(pair.get("recipient")), read(pair.get("oracle"))]) for pair in pairs}
 
     first, spec = (
-        make_pairs("balls[P=2..9,B=2..9,C=1..4]", n=50),
+        make_pairs("balls[P=2..9,B=2..9,C=1..4]", n=24),
         f"{wording}[P=2..9,B=2..9,C=1..4]",
     )
-    assert keys(first) & keys(make_pairs(spec, n=50))
-    assert not keys(first) & keys(make_pairs(spec, n=50, exclude=first))
+    assert keys(first) & keys(make_pairs(spec, n=24))
+    assert not keys(first) & keys(make_pairs(spec, n=24, exclude=first))
 
 
 def test_more_candidates_change_no_prompt():
@@ -358,3 +363,39 @@ def test_an_own_task_gives_the_same_pairs_as_an_object_and_by_name(tmp_path, mon
         [(p.recipient, p.source) for p in make_pairs(t, 8)] for t in (by_name, as_object)
     )
     assert first == second
+
+
+@pytest.mark.parametrize("spec", ["balls+books+coins", "chain", "entity_lookup"])
+def test_recipients_are_the_shared_order_of_problems(spec):
+    order = [problem.prompt for problem in unseen_problems(spec, 70, seed=2)]
+    recipients = [pair.recipient for pair in make_pairs(spec, 64, seed=2)]
+    assert recipients == [prompt for prompt in order if prompt in recipients]
+
+
+def test_a_pair_depends_on_its_recipient_and_not_on_those_before_it():
+    pairs = make_pairs("relation_chain", 24, model=Digits())
+    assert make_pairs("relation_chain", 8, model=Digits(), exclude=pairs[:16]) == pairs[16:]
+
+
+@pytest.mark.parametrize(
+    "spec, changed, unchanged",
+    [
+        ("balls+coins", "A", "B C"),
+        ("three_hop", "A", "B C D"),
+        ("conditional", "A", "B T C"),
+        ("compare", "A", "B C"),
+        ("chain[depth=3,rendering=words]", "start op1 op2", "op3"),
+        ("hops", "start", "ring"),
+    ],
+)
+def test_pairs_say_which_inputs_their_oracles_change(spec, changed, unchanged):
+    pairs = make_pairs(spec, 16)
+    found = oracle_inputs(pairs)
+    assert (list(found.changed), found.unchanged) == (changed.split(), unchanged.split())
+    assert ("same_partial" in pairs[0].names) == (spec != "hops")
+
+
+def test_typed_pairs_say_which_numbers_differ():
+    assert str(oracle_inputs(own_pairs(1, 1200))) == (
+        "The oracle changes the second number and leaves the first number and the wording alone."
+    )

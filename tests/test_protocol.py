@@ -360,7 +360,7 @@ def test_a_recipient_with_most_of_the_pairs_confirms_and_never_chooses(others):
     own = first.candidates["recipient"]
     pairs = [
         Pair(first.recipient, p.source, {"counterfactual": answer, "recipient": own})
-        for p in rest[2:]
+        for p in {p.source: p for p in rest[2:]}.values()
         if (answer := p.candidates["counterfactual"]) != own
     ][:36]
     verdict = scit.diagnose(engine(), [*pairs, *rest[:others]], full=True, battery=False)

@@ -25,7 +25,8 @@ three_hop = Task(
         "How many balls does she have now?",
     ),
     steps=("{A} - {C} = {P}", "{P} + {D} = {Q}", "{Q} + {B} = {answer}"),
-    carried=("P", "C", "D"),
+    carried=("P",),
+    redrawn=("P", "C", "D"),
     intermediate="Q",
     supports=scaled_supports(["P", "B"], ["C", "D"]),
 )
@@ -52,7 +53,8 @@ conditional = Task(
         "How many balls does she have now?",
     ),
     steps=("{A} {test} {T}", "{A} {sign} {C} = {P}", "{P} + {B} = {answer}"),
-    carried=("A", "C", "T"),
+    carried=("A",),
+    redrawn=("A", "C", "T"),
     intermediate="P",
     supports=scaled_supports(["A", "B", "T"], ["C"]),
 )
@@ -310,7 +312,8 @@ compare = Task(
     ),
     steps=("{A} - {C} = {P}", "{P} > {B} : {answer}"),
     options=("yes", "no"),
-    carried=("P", "C"),
+    carried=("P",),
+    redrawn=("P", "C"),
     intermediate="P",
     supports=scaled_supports(["P", "B"], ["C"]),
 )

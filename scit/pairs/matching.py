@@ -6,6 +6,7 @@
 __all__ = ['SEARCHED', 'is_other', 'Maker']
 
 # %% ../../nbs/02_pairs/30_matching.ipynb #imports
+import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -14,7 +15,7 @@ from typing import Any
 
 from ..basics import InputError
 from .support import Reader, trained_tasks, unseen_test
-from ..templates import Problem, Task, Values
+from ..templates import Problem, Space, Task, Values
 
 # %% ../../nbs/02_pairs/30_matching.ipynb #shape
 class _Shapes:
@@ -23,13 +24,6 @@ class _Shapes:
     def __init__(self, model: Reader | None) -> None:
         self.model = model
         self.widths: dict[tuple[str, str], int] = {}
-        self.words: dict[str, int] = {}
-
-    def alike(self, a: object, b: object) -> bool:
-        """A guess, from what has been measured, that two values take equally many tokens."""
-        if isinstance(a, int):
-            return len(str(a)) == len(str(b))
-        return self.words.get(str(a), 1) == self.words.get(str(b), 1)
 
     def __call__(self, problem: Problem) -> list[int]:
         if self.model is None or problem.template is None:
@@ -39,8 +33,7 @@ class _Shapes:
             start, end = problem.fields[name]
             key = name, text[text.rfind(" ", 0, start) + 1 : end] + text[end:].partition(" ")[0]
             if key not in self.widths:
-                width = len(self.model.token_span(text, (start, end)))
-                self.widths[key] = self.words[text[start:end]] = width
+                self.widths[key] = len(self.model.token_span(text, (start, end)))
             shape.append(self.widths[key])
         return shape
 
@@ -81,10 +74,27 @@ class _Search:
         oracle: Problem,
         options: Sequence[str],
     ) -> None:
-        self.task, self.rng, self.shapes, self.oracle = task, rng, shapes, oracle
-        self.shape, self.misfit = shapes(oracle), False
-        self.options, self.taken = options, [oracle.answer]
-        self.rest = [name for name in task.variables if name not in task.carried]
+        self.task = task
+        self.rng = rng
+        self.shapes = shapes
+        self.oracle = oracle
+        self.options = options
+        self.taken = [oracle.answer]
+        self.widths: dict[str, int] = {}  # the tokens of each value that this search has met
+        self.shape = self.measure(oracle)
+        self.misfit = False
+
+    def measure(self, problem: Problem) -> list[int]:
+        shape = self.shapes(problem)
+        shown = [str(problem.values[slot]) for slot in self.task.wording.slots]
+        self.widths.update(zip(shown, shape, strict=False))
+        return shape
+
+    def alike(self, a: object, b: object) -> bool:
+        """A guess, from what has been measured, that two values take equally many tokens."""
+        if isinstance(a, int):
+            return len(str(a)) == len(str(b))
+        return self.widths.get(str(a), 1) == self.widths.get(str(b), 1)
 
     def find(self, propose: Callable[[], Values], fits: Callable[[Values], bool]) -> Problem | None:
         for _ in range(300):
@@ -92,7 +102,7 @@ class _Search:
             if (values := self.task.solve(variables)) and fits(values):
                 problem = self.task.problem(variables)
                 if problem and problem.prompt != self.oracle.prompt:
-                    if self.shapes(problem) == self.shape:
+                    if self.measure(problem) == self.shape:
                         return problem
                     self.misfit = True
         return None
@@ -102,7 +112,7 @@ class _Search:
         for name in names:
             for _ in range(8):
                 variables[name] = value = self.rng.choice(self.task.space.domains[name])
-                if not self.misfit or self.shapes.alike(value, self.oracle.variables[name]):
+                if not self.misfit or self.alike(value, self.oracle.variables[name]):
                     break
         return variables
 
@@ -133,13 +143,15 @@ class _Search:
 # %% ../../nbs/02_pairs/30_matching.ipynb #controls
 def _control(name: str, s: _Search) -> Problem | None:
     task, middle = s.task, s.task.intermediate
+    redrawn = task.redrawn or task.carried
     if name in ("random", "corruption"):
         return s.find(
             lambda: s.redraw(task.variables),
             lambda values: is_other(str(values["answer"]), s.taken, s.options, name),
         )
     if name == "donor":
-        return s.find(lambda: s.redraw(s.rest), s.other) if s.rest else None
+        own = [variable for variable in task.variables if variable not in task.carried]
+        return s.find(lambda: s.redraw(own), s.other) if own else None
     if name == "same_answer":
         return s.find(
             lambda: s.keeping("answer", list(task.variables)),
@@ -152,11 +164,12 @@ def _control(name: str, s: _Search) -> Problem | None:
     if middle is None:
         return None
     if name == "same_intermediate":
+        rest = [variable for variable in task.variables if variable not in redrawn]
         return s.find(
-            lambda: s.redraw(s.rest), lambda values: s.other(values) and s.keeps(values, middle)
+            lambda: s.redraw(rest), lambda values: s.other(values) and s.keeps(values, middle)
         )
     return s.find(
-        lambda: s.keeping(middle, task.carried),
+        lambda: s.keeping(middle, redrawn),
         lambda values: s.keeps(values, middle) and s.keeps(values, "answer"),
     )
 
@@ -177,12 +190,22 @@ def _few_answers(task: Task) -> tuple[str, ...]:
     return tuple(answers)
 
 
+def _some_points(space: Space, rng: random.Random, most: int = 400) -> Iterator[Values]:
+    """Every point of a small space in a random order, or `most` draws from a large one."""
+    if space.size > most:
+        return (space.draw(rng) for _ in range(most))
+    points = list(itertools.product(*space.domains.values()))
+    rng.shuffle(points)
+    return (dict(zip(space.domains, point, strict=True)) for point in points)
+
+
 class Maker:
     """Draws the problems of one task's pairs."""
 
     def __init__(self, task: Task, model: Reader | None) -> None:
         self.task, self.model = task, model
         self.shapes, self.unseen = _Shapes(model), unseen_test(task, model)
+        self.carried = Space({name: task.space.domains[name] for name in task.carried})
         wordings = [seen["rendering"] for seen in trained_tasks(task, model)] or task.wordings
         others = [name for name in task.wordings if name in wordings and name != task.rendering]
         self.length = cache(lambda text: len(model.tokens(text)) if model else 0)
@@ -195,22 +218,17 @@ class Maker:
     def options(self, problem: Problem) -> Sequence[str]:
         return problem.options or self.few_answers
 
-    def couples(self, rng: random.Random) -> Iterator[tuple[Problem, Problem] | None]:
-        """Recipients with their oracles, without end; None for each failed attempt."""
-        task = self.task
-        while True:
-            recipient, found = task.sample(rng, "held_out"), None
-            for _ in range(40 * self.unseen(recipient.variables)):
-                donor = task.space.draw(rng)
-                variables = {**recipient.variables, **{name: donor[name] for name in task.carried}}
-                if self.unseen(variables) and (oracle := task.problem(variables)):
-                    if oracle.answer != recipient.answer and {*self.options(oracle)} == {
-                        *self.options(recipient)
-                    }:
-                        if self.shapes(oracle) == self.shapes(recipient):
-                            found = recipient, oracle
-                            break
-            yield found
+    def oracles(self, rng: random.Random, recipient: Problem) -> Iterator[Problem]:
+        """The oracles that this recipient can have, in a random order."""
+        options = set(self.options(recipient))
+        shape = self.shapes(recipient)
+        for carried in _some_points(self.carried, rng):
+            variables = {**recipient.variables, **carried}
+            oracle = self.task.problem(variables) if self.unseen(variables) else None
+            if oracle is None or oracle.answer == recipient.answer:
+                continue
+            if set(self.options(oracle)) == options and self.shapes(oracle) == shape:
+                yield oracle
 
     def controls(
         self, rng: random.Random, recipient: Problem, oracle: Problem, names: Sequence[str]

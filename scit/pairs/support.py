@@ -10,6 +10,7 @@ __all__ = ['Tasks', 'Reader', 'trained_tasks', 'resolve_tasks', 'own_tasks', 'ou
 import itertools
 import random
 import re
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -126,6 +127,17 @@ def unseen_test(task: Task, model: Reader | None) -> Callable[[Values], bool]:
 
     return unseen
 
+# %% ../../nbs/02_pairs/25_support.ipynb #unseen-draw
+def _draw_unseen(task: Task, unseen: Callable[[Values], bool], rng: random.Random) -> Problem:
+    for _ in range(2000):
+        problem = task.sample(rng, "held_out")
+        if unseen(problem.variables):
+            return problem
+    raise InputError(
+        f"The model is trained on all or nearly all that {task.spec} holds out. "
+        "Give tasks of one family the same holdout, above 0."
+    )
+
 # %% ../../nbs/02_pairs/25_support.ipynb #order
 _REPEATS = 2000  # draws in a row that bring nothing new
 
@@ -133,24 +145,30 @@ _REPEATS = 2000  # draws in a row that bring nothing new
 def problem_order(task: Tasks, seed: int = 0, model: Reader | None = None) -> Iterator[Problem]:
     """Distinct problems that the model never saw, drawn from the tasks in turn."""
     tasks = resolve_tasks(task, model)
-    tests = [unseen_test(one, model) for one in tasks]
+    tests = {one: unseen_test(one, model) for one in tasks}
     rng = random.Random(seed)
     prompts: set[str] = set()
-    repeats = 0
-    for one, unseen in itertools.cycle(zip(tasks, tests, strict=True)):
-        drawn = (one.sample(rng, "held_out") for _ in range(2000))
-        problem = next((found for found in drawn if unseen(found.variables)), None)
-        if problem is None:
-            raise InputError(
-                f"The model is trained on all or nearly all that {one.spec} holds out. "
-                "Give tasks of one family the same holdout, above 0."
-            )
-        repeats = repeats + 1 if problem.prompt in prompts else 0
-        if repeats > _REPEATS:
-            return
-        if not repeats:
+    numbers: set[tuple[str, str]] = set()
+
+    def draw_new(one: Task, new_numbers: bool) -> Problem | None:
+        for _ in range(_REPEATS):
+            problem = _draw_unseen(one, tests[one], rng)
+            behind = (one.family, str(problem.variables))
+            if problem.prompt in prompts or (new_numbers and behind in numbers):
+                continue
             prompts.add(problem.prompt)
-            yield problem
+            numbers.add(behind)
+            return problem
+        return None
+
+    for new_numbers in (True, False):
+        turns = deque(tasks)
+        while turns:
+            one = turns.popleft()
+            problem = draw_new(one, new_numbers)
+            if problem is not None:
+                turns.append(one)
+                yield problem
 
 # %% ../../nbs/02_pairs/25_support.ipynb #problems
 def unseen_problems(

@@ -35,6 +35,7 @@ from .weights import Stored, Tensors, Weights, split, unwrapped
 from ..locations import Location, locate_backbone, weight_files
 from ..models import Blind, Format, LatentModel
 from ..models.steps import from_data, to_data
+from ..pairs.seen import stored_files
 
 # %% ../../nbs/03_models/52_folders.ipynb #open-weights
 def open_weights(where: Location) -> Weights:
@@ -125,6 +126,7 @@ def _about(
         "stop": to_data(model.stop),
         "blind": [asdict(rule) for rule in model.blind],
         "trained_on": list(model.trained_on),
+        "trained_files": list(model.trained_files),
         "record": dict(record),
         **({"adapter": adapter} if lora.get("backbone") else {"config": config}),
     }
@@ -220,6 +222,7 @@ def _model(folder: Path, dtype: torch.dtype | None, device: torch.device) -> Lat
         name=folder.resolve().name,
         trained_steps=about["steps"],
         trained_on=about["trained_on"],
+        trained_files=stored_files(about),
         settings={**settings, "lora_alpha": adapter.get("alpha")},
     )
 

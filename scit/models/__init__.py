@@ -59,6 +59,7 @@ class LatentModel:
     name: str = "model"
     trained_steps: int | None = None
     trained_on: Sequence[dict[str, Any]] = ()
+    trained_files: Sequence[dict[str, Any]] = ()  # for `trained_on_question`
     settings: Mapping[str, Any] = field(default_factory=dict)
     seed: int = 0  # of a sampled step or stop
     as_loaded: str | None = field(default=None, compare=False)  # the `fingerprint` at loading

@@ -34,10 +34,11 @@ from ..models.scratch import count_tokens, scratch_model
 from ..models.steps import Pause, codi_projection
 from ..models.text import published_format
 from ..pair_files import read_questions
+from ..pairs.seen import describe_file, is_held_out, question_rank
 from ..pairs.support import resolve_tasks, unseen_problems
 from ..pairs.tasks import get_task, task_source
 from ..patching import Patch, check_patch
-from ..templates import NEUTRAL_PREFIX, Problem, Task, Template, stable_rank
+from ..templates import NEUTRAL_PREFIX, Problem, Task, Template
 from .objectives import target_ids
 from .recipes import Recipe, Shape
 
@@ -47,19 +48,26 @@ class Data(NamedTuple):
     sample: list[Problem]  # enough to check a recipe on; all of a file
     tasks: Sequence[Task] = ()
     kept_back: Sequence[Problem] = ()  # a file's held-out questions
+    files: Sequence[dict[str, Any]] = ()  # what the checkpoint remembers of the others
 
 # %% ../../nbs/08_training/15_preparation.ipynb #file-data
 def _file_data(path: Path) -> Data:
-    problems, seen, unseen = read_questions(path), list[Problem](), dict[str, Problem]()
+    problems = read_questions(path)
+    trained: list[Problem] = []
+    kept_back: dict[float, Problem] = {}  # by rank, so a repeated question counts once
     for problem in problems:
-        if stable_rank([words := " ".join(problem.prompt.split())]) < 0.1:
-            unseen[words] = problem
+        if is_held_out(problem.prompt):
+            kept_back[question_rank(problem.prompt)] = problem
         else:
-            seen.append(problem)
-    if not (seen and unseen):
+            trained.append(problem)
+    if not (trained and kept_back):
         raise InputError(f"{path} has too few questions to hold a tenth out; add more.")
-    shuffled = [unseen[words] for words in sorted(unseen, key=lambda words: stable_rank([words]))]
-    return Data(lambda rng, n: rng.choices(seen, k=n), problems, kept_back=shuffled)
+    return Data(
+        draw=lambda rng, n: rng.choices(trained, k=n),
+        sample=problems,
+        kept_back=[kept_back[rank] for rank in sorted(kept_back)],
+        files=[describe_file(path.name, (problem.prompt for problem in trained))],
+    )
 
 # %% ../../nbs/08_training/15_preparation.ipynb #training-data
 def training_data(recipe: Recipe) -> Data:
@@ -150,9 +158,17 @@ def starting_model(recipe: Recipe, data: Data) -> LatentModel:
     reply = target_ids(model, wordiest.steps if style == "coconut" else (), wordiest.answer)
     text = replace(model.format, max_tokens=max(model.format.max_tokens, len(reply) * 5 // 4))
     blind = tuple(Blind(rule.reader, rule.to, rule.but) for rule in recipe.blind)
-    new = [task.describe() for task in data.tasks if task.describe() not in model.trained_on]
-    trained_on = [*model.trained_on, *new]
-    return replace(model, format=text, blind=blind or model.blind, trained_on=trained_on)
+    return replace(
+        model,
+        format=text,
+        blind=blind or model.blind,
+        trained_on=_joined(model.trained_on, [task.describe() for task in data.tasks]),
+        trained_files=_joined(model.trained_files, data.files),
+    )
+
+
+def _joined(earlier: Sequence[Any], now: Sequence[Any]) -> list[Any]:
+    return [*earlier, *(one for one in now if one not in earlier)]
 
 # %% ../../nbs/08_training/15_preparation.ipynb #check
 def check_recipe(recipe: Recipe, model: LatentModel, data: Data) -> None:

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Span', 'Values', 'Formulas', 'ENUMERABLE', 'Split', 'OPTIONS', 'NEUTRAL_PREFIX', 'balls', 'books', 'coins',
-           'Template', 'Problem', 'Formula', 'Program', 'stable_rank', 'Space', 'Depths', 'Task', 'scaled_supports',
-           'question']
+           'Template', 'Problem', 'Formula', 'Program', 'stable_rank', 'Space', 'Depths', 'Task', 'Input', 'inputs_of',
+           'scaled_supports', 'question']
 
 # %% ../nbs/02_pairs/05_templates.ipynb #imports
 import hashlib
@@ -256,7 +256,7 @@ class Task:
     @cached_property
     def inputs(self) -> tuple[str, ...]:
         """What the prompt shows, by name: A, B and C for `balls`, although P is what is drawn."""
-        return _inputs(self)
+        return tuple(one.name for one in inputs_of(self))
 
     def describe(self) -> dict[str, Any]:
         """Plain data that says which problems this task draws."""
@@ -437,14 +437,45 @@ def _describe(task: Task) -> dict[str, Any]:
     return about | ({"depth": task.depth} if task.depths else {})
 
 # %% ../nbs/02_pairs/05_templates.ipynb #inputs
-def _inputs(task: Task) -> tuple[str, ...]:
-    slots = list(dict.fromkeys(task.wording.slots))
-    if task.causal_model is None:
-        return tuple(slots)
-    read = task.causal_model.inputs
-    in_slots = [name for name in slots if name in read or name in task.variables]
-    spread = [name for name in read if name not in slots]
-    return (*in_slots, *spread)
+@dataclass(frozen=True)
+class Input:
+    """Something that a prompt shows: the slots that show it, and the variables behind them."""
+
+    name: str
+    slots: tuple[str, ...]
+    variables: frozenset[str]
+
+
+def _moved_by(task: Task) -> dict[str, set[str]]:
+    """For each slot of the wording, the variables that were seen to move it."""
+    rng = random.Random(0)
+    moved_by: dict[str, set[str]] = {slot: set() for slot in task.wording.slots}
+    for _ in range(60):
+        problem = task.sample(rng)
+        for variable, value in task.space.draw(rng).items():
+            values = task.solve({**problem.variables, variable: value})
+            for slot in moved_by:
+                if values and values[slot] != problem.values[slot]:
+                    moved_by[slot].add(variable)
+    return moved_by
+
+
+def inputs_of(task: Task) -> list[Input]:
+    """The inputs that `task.inputs` names."""
+    moved_by = _moved_by(task)
+    read = task.causal_model.inputs if task.causal_model else ()
+    groups: dict[str, list[str]] = {}
+    for slot, variables in moved_by.items():
+        spells_a_variable = len(variables) == 1 and slot not in (*task.variables, *read)
+        owner = min(variables) if spells_a_variable else slot
+        groups.setdefault(owner, []).append(slot)
+
+    inputs = []
+    for owner, slots in groups.items():
+        name = slots[0] if len(slots) == 1 else owner
+        variables = set().union(*(moved_by[slot] for slot in slots))
+        inputs.append(Input(name, tuple(slots), frozenset(variables)))
+    return sorted(inputs, key=lambda one: one.name not in moved_by)
 
 # %% ../nbs/02_pairs/05_templates.ipynb #two-hop
 def scaled_supports(counts: Sequence[str], transfers: Sequence[str] = ()) -> dict[str, Any]:

@@ -54,7 +54,7 @@ ROUTE_WORDS = {
 PARTS = {"prompt": "prompt", "entries": "entries", "h": "h"}  # of the state, in a figure
 TERMS = {
     "direct": "the answer reads the input from the prompt's cache.",
-    "entries": "latent steps read it and leave it in their keys and values, without feeding it back.",
+    "entries": "latent steps read it and leave it in their keys and values, not in h.",
     "feedback": "it passes through h, the vector that is fed back as a latent step's input.",
     "share": "a route's part in moving the answer; the three sum to 1.",
     "handed over": "from that step on, the latents no longer need the prompt for this input.",
@@ -129,7 +129,7 @@ def _too_few(line: Any) -> str:
 def _late_or_early(line: Any, clock: Clock) -> str:
     earliest = clock.name(line.handed_over_low)
     latest = "never" if pd.isna(line.handed_over_high) else clock.name(line.handed_over_high)
-    return f"With more pairs, the hand-over of {line.input} may lie anywhere from {earliest} to {latest}."
+    return f"The hand-over of {line.input} is uncertain, from {earliest} to {latest}."
 
 
 def gaps(table: pd.DataFrame, clock: Clock | None = None) -> list[Sentence]:

@@ -7,6 +7,7 @@
 #   guess   as solved, but asked for labels that it was never taught; there must be no call
 tiny-latent-tail: {segment: latent, needs_hidden: false, component: v, layers: [2], tests: [plain, wide]}
 tiny-prompt-prefix: {segment: prompt, needs_hidden: false, tests: [plain, wide]}
+tiny-sum: {segment: latent, needs_hidden: false, component: v, layers: [2], context_bound: true, tests: [plain]}
 known-layer: {segment: latent, needs_hidden: false, layers: [1], tests: [plain]}
 known-heads: {segment: latent, needs_hidden: false, layers: [1], heads: [[1, 0], [1, 2]], tests: [plain]}
 known-prompt: {segment: prompt, needs_hidden: false, tests: [plain]}

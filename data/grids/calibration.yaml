@@ -1,10 +1,11 @@
-# Planted against called: sixteen kinds of model, three training seeds each.
+# Planted against called: seventeen kinds of model, three training seeds each.
 notebook: calibration
 parameters: {n: 256}
 axes:
   recipe:
     - tiny-latent-tail
     - tiny-prompt-prefix
+    - tiny-sum
     - known-layer
     - known-heads
     - known-prompt

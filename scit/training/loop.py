@@ -26,10 +26,11 @@ from ..models import LatentModel
 from ..models.rollout import rollout
 from ..models.steps import Settled
 from ..patching import Patch
-from .objectives import StepHead, losses
+from .objectives import StepHead, Taught, losses, mixture
 from .optimizers import learning_rate, make_optimizers, stage
 from scit.training.preparation import (
     UNFINISHED,
+    Data,
     adapt,
     check_recipe,
     claim,
@@ -50,6 +51,7 @@ class _Run:
         self.recipe, self.data, self.log = recipe, training_data(recipe), list[dict[str, float]]()
         self.model = model = starting_model(recipe, self.data)
         check_recipe(recipe, model, self.data)
+        _all_lessons(recipe, self.data)  # refuses a lesson that brings an unknown input
         self.held_out = held_out(self.data, model, recipe.evaluate_on)
         self.identity, simcot = identity(recipe, self.data, model), recipe.objective == "simcot"
         self.decoder = copy.deepcopy(model.lm).requires_grad_(True) if simcot else None
@@ -82,11 +84,23 @@ class _Run:
         return {name: term.item() for name, term in terms.items()}
 
 # %% ../../nbs/08_training/20_training.ipynb #lessons
-def _lessons(recipe: Recipe, rng: random.Random) -> list[tuple[Patch, float]]:
-    active = [lesson for lesson in recipe.interchange if lesson.transfer]
-    inactive = [lesson for lesson in recipe.interchange if not lesson.transfer]
-    chosen = [*active, *rng.sample(inactive, bool(inactive))]
-    return [(Patch(**lesson.patch), lesson.transfer) for lesson in chosen]
+def _all_lessons(recipe: Recipe, data: Data) -> list[Taught]:
+    known = {problem.answer for problem in data.sample}
+    return [
+        Taught(
+            Patch(**lesson.patch),
+            lesson.transfer,
+            mixture(data.tasks, lesson.brings, known) if lesson.brings else None,
+        )
+        for lesson in recipe.interchange
+    ]
+
+
+def _lessons(recipe: Recipe, data: Data, rng: random.Random) -> list[Taught]:
+    lessons = _all_lessons(recipe, data)
+    active = [lesson for lesson in lessons if lesson.transfer]
+    inactive = [lesson for lesson in lessons if not lesson.transfer]
+    return [*active, *rng.sample(inactive, bool(inactive))]
 
 # %% ../../nbs/08_training/20_training.ipynb #mixing
 def _stage_taught(recipe: Recipe, steps: int, update: int, rng: random.Random) -> int | None:
@@ -113,7 +127,7 @@ def _terms(run: _Run, update: int) -> dict[str, Tensor]:
     if recipe.minimum_steps:
         steps, source_steps = rng.choices(range(recipe.minimum_steps, model.steps + 1), k=2)
         model = replace(model, steps=steps)
-    lessons, low = _lessons(recipe, rng), recipe.precision == "bfloat16"
+    lessons, low = _lessons(recipe, run.data, rng), recipe.precision == "bfloat16"
     with torch.autocast(model.device.type, torch.bfloat16) if low else nullcontext():
         return losses(
             model,

@@ -63,6 +63,7 @@ class Lesson(_Strict):
 
     patch: Annotated[dict[str, Any], AfterValidator(_final_step_patch)]
     transfer: Annotated[float, Field(ge=0, le=1)]
+    brings: tuple[str, ...] = ()  # the inputs that come with the patch; all of them if empty
 
 
 class Blindness(_Strict):

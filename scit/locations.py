@@ -4,8 +4,9 @@
 
 # %% auto #0
 __all__ = ['KNOWN_MODELS', 'Reply', 'OWN_FILES', 'TOKENIZER_FILES', 'ADAPTER_FILES', 'releases', 'known_backbones',
-           'bundled_models', 'full_name', 'Location', 'on_hub', 'local_path', 'locate', 'locate_backbone',
-           'weight_files', 'is_own', 'backbone_of', 'checkpoint_hash', 'fingerprint', 'pinned', 'local_files']
+           'bundled_models', 'full_name', 'Location', 'on_hub', 'local_path', 'names_function', 'locate',
+           'locate_backbone', 'weight_files', 'is_own', 'backbone_of', 'checkpoint_hash', 'fingerprint', 'pinned',
+           'local_files']
 
 # %% ../nbs/03_models/30_locations.ipynb #imports
 import copy
@@ -238,6 +239,14 @@ def local_path(model: str | Path) -> Path | None:
     if os.path.exists(path):
         return Path(os.path.abspath(path))
     return data_path("models", path) if path in bundled_models() else None
+
+# %% ../nbs/03_models/30_locations.ipynb #function
+def names_function(model: object) -> bool:
+    """Whether `model` is `module:name`, a function that returns a model."""
+    if not isinstance(model, str) or local_path(model):
+        return False
+    module, _, name = model.partition(":")
+    return all(part.isidentifier() for part in (*module.split("."), name))
 
 # %% ../nbs/03_models/30_locations.ipynb #locate
 def locate(model: str | Path, revision: str | None = None) -> Location:

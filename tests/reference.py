@@ -51,8 +51,10 @@ def embed(model, ids):
     return model.lm.get_input_embeddings()(torch.tensor(ids))
 
 
-def think(model, hidden, step, text):
-    return model.think(hidden[None], step, [text])[0]
+def think(model, hidden, fed, text):
+    """The latent after those in the list `fed`."""
+    earlier = (lambda: torch.stack(fed)[None]) if fed else None
+    return model.think(hidden[None], len(fed) + 1, [text], earlier=earlier)[0]
 
 
 @lru_cache(64)
@@ -60,7 +62,7 @@ def clean(model, text):
     """The latents h_1..h_stop, the finished cache and streams, and the prompt's length."""
     ids = model.prompt_ids(text)
     runs = [run(model, embed(model, ids), [])]
-    latents, h = [], think(model, runs[0].hidden, 1, text)
+    latents, h = [], think(model, runs[0].hidden, [], text)
     for _ in range(model.steps):
         latents.append(h)
         runs.append(run(model, h[None], runs[-1].cache))
@@ -149,7 +151,7 @@ class Patched:
             self.cache = self.edited(lasting, [part for part in now if part.once], step)
             if step > own.stop or any(not part.resume for part in now):
                 break
-            h = think(model, last.hidden, step, own.text)
+            h = think(model, last.hidden, self.latents, own.text)
             for part in parts:
                 if part.hidden and (part in now or (part.hold and step_of(part, own) < step)):
                     h = self.vector(part, h, step)

@@ -323,7 +323,7 @@ def test_a_configuration_saved_on_windows(encoding, file, codi):
         ({"style": "poem"}, "answer_only"),
         ({"family": "mine"}, "codi-eos"),
         ({"latent": "soft"}, "latent does not apply"),
-        ({"latent": "hard"}, "use soft"),
+        ({"latent": "hard"}, "use text or soft"),
         ({"noise_seed": 0.5}, "whole number"),
         ({"stop": "soon"}, "Settled"),
         ({"revision": "main"}, "for Hub ids"),

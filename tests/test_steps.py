@@ -1,10 +1,12 @@
 """Latent steps, and the text around them."""
 
 import json
+import random
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import test_engine
 import torch
 from standins import SMOL
 from tiny_checkpoints import BOS, END, QUESTION, byte_tokenizer, tiny_config, trained
@@ -18,10 +20,12 @@ from scit.checkpoints.folders import save
 from scit.checkpoints.wrapping import wrap
 from scit.engine import Engine
 from scit.models.scratch import scratch_model
-from scit.models.steps import Gaussian, OnToken, Pause, PerProblem, Soft
+from scit.models.steps import Gaussian, OnToken, Pause, PerProblem, Soft, Step, Written
 from scit.models.text import Encoder, Format
 from scit.pairs import Pair
+from scit.pairs.tasks import get_task
 from scit.patching import Patch
+from scit.training.objectives import losses
 
 OTHER = "What is 11 plus 5?"
 
@@ -108,7 +112,9 @@ def test_rows_at_different_steps_and_in_several_branches(tiny):
     assert torch.allclose(together[2, 1], model.think(hidden[2, 1:], 3, [OTHER])[0], atol=1e-6)
 
 
-@pytest.mark.parametrize("step", [Pause(16), Pause(16, 4), Soft(3, 2.0), Gaussian(16, 8, 0.1)])
+@pytest.mark.parametrize(
+    "step", [Pause(16), Pause(16, 4), Soft(3, 2.0), Written(0.7), Gaussian(16, 8, 0.1)]
+)
 def test_every_step_is_saved(step, tiny, tmp_path):
     model, hidden = replace(tiny, projection=step, stop=OnToken((5,), 1.0)), torch.randn(1, 16)
     save(model, tmp_path)
@@ -224,3 +230,49 @@ def test_stops_of_ones_own_are_told_apart_and_mark_the_model_as_changed():
     )
     assert four == again and four["stop"] != five["stop"] and "0x" not in four["stop"]
     assert "changed_from" in four and "changed_from" not in stock.describe()
+
+
+class LookingBack(Step):
+    """The hidden state, with each earlier latent added at a weight of its own."""
+
+    def forward(self, hidden, at):
+        weights = torch.linspace(-0.7, 0.9, 8)[: at.step - 1, None]
+        return hidden + (weights * at.latents).sum(1)
+
+
+@pytest.mark.parametrize("stop", [None, PerProblem(lambda question: 2 + len(question) % 3)])
+def test_a_step_sees_the_latents_that_were_fed_under_any_patch(stop):
+    model = replace(test_engine.tiny("llama"), projection=LookingBack(), stop=stop)
+    rng = random.Random(0)
+    patches = [Patch(step=1, hidden=True), Patch(step=2, segment=None, hidden=True)]
+    patches += [test_engine.random_patch(rng, model) for _ in range(10)]
+    test_engine.assert_matches_reference(model, test_engine.PAIRS[:3], patches)
+
+
+def test_training_takes_the_gradient_through_earlier_latents():
+    class FirstOnly(Step):
+        """Makes every later latent from the first, with a weight that only the first has."""
+
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Parameter(torch.tensor(0.5))
+
+        def forward(self, hidden, at):
+            return hidden * self.scale if at.step == 1 else at.latents[:, 0].roll(at.step, -1)
+
+    model = replace(test_engine.copied("llama"), projection=FirstOnly())
+    problem = get_task("balls").sample(random.Random(0))
+    [found] = torch.autograd.grad(
+        losses(model, [problem], "answer")["answer"], model.projection.scale
+    )
+
+    embed, answer = model.lm.get_input_embeddings(), model.answer_ids(problem.answer)
+    prompt = embed(torch.tensor(model.prompt_ids(problem.prompt)))
+    first = model.lm.model(inputs_embeds=prompt[None]).last_hidden_state[0, -1:]
+    first = first * model.projection.scale
+    after = torch.tensor(model.lead_ids() + answer)
+    inputs = torch.cat([prompt, first, *(first.roll(step, -1) for step in (2, 3, 4)), embed(after)])
+    logits = model.lm(inputs_embeds=inputs[None]).logits[0, -len(after) : -1]
+    loss = nn.functional.cross_entropy(logits, after[1:])
+    [expected] = torch.autograd.grad(loss, model.projection.scale)
+    assert abs(expected) > 1e-3 and found == pytest.approx(expected.item(), rel=1e-3)

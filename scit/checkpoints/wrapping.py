@@ -6,7 +6,7 @@
 __all__ = ['Marker', 'Parse', 'wrap']
 
 # %% ../../nbs/03_models/60_wrapping.ipynb #imports
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, get_args
 
@@ -15,7 +15,7 @@ from torch import nn
 
 from ..basics import InputError
 from .building import Base, baseline, end_ids, unpack_tokenizer
-from .instruct import named_step, soft_thinker
+from .instruct import Reasoning, check_latent, named_step, reasoner
 from ..models import Format, LatentModel
 from ..models.backbones import check_architecture
 from ..models.steps import OnToken, StopRule
@@ -80,18 +80,20 @@ def _try_step(model: LatentModel) -> None:
 
 # %% ../../nbs/03_models/60_wrapping.ipynb #start
 def _start(
-    base: Base, lm: Any, marked: bool, latent: object, style: str | None, cue: str | None
+    base: Base, lm: Any, marked: bool, style: str | None, asked: Reasoning | None
 ) -> LatentModel:
     """The model whose format the arguments then change."""
-    if style and (marked or latent is not None):
+    if style and (marked or asked):
         raise InputError(
             "style is in place of a closing marker or a latent; give only one of them."
         )
-    if cue is not None and (marked or latent is None):
-        raise InputError("cue is for a latent without a closing marker; leave it out.")
     if marked:
-        return LatentModel(lm, base.tokenizer, Format((), (0,), base.end, bos=base.bos), 0)
-    return baseline(lm, base, style) if latent is None else soft_thinker(lm, base, cue=cue)
+        step = named_step(asked.latent, asked.temperature) if asked else nn.Identity()
+        return LatentModel(lm, base.tokenizer, Format((), (0,), base.end, bos=base.bos), 0, step)
+    if asked is None:
+        return baseline(lm, base, style)
+    generation = getattr(lm, "generation_config", None)
+    return reasoner(lm, base, asked, generation.to_diff_dict() if generation else {})
 
 # %% ../../nbs/03_models/60_wrapping.ipynb #wording
 def _wording(**given: Any) -> dict[str, Any]:
@@ -123,13 +125,17 @@ def wrap(
     max_tokens: int | None = None,
     style: str | None = None,
     cue: str | None = None,
+    temperature: float | None = None,
+    template: Mapping[str, Any] | None = None,
+    before_answer: bool = False,
     name: str = "wrapped",
 ) -> LatentModel:
     """A latent model around `lm`, which is put in evaluation mode and otherwise left alone.
 
     The latent step is `latent` or `projection`. `before` and `suffix` are text around each
     question; `prefix` and `space` come before the answer. `end` defaults to the tokenizer's.
-    `bos` is a token, False for none, or True for whatever the tokenizer adds.
+    `bos` is a token, False for none, or True for whatever the tokenizer adds. The others are as
+    for `load`.
     """
     if latent is not None and projection is not None:
         raise InputError("latent and projection both name the latent step; give only one of them.")
@@ -137,6 +143,9 @@ def wrap(
         raise InputError("A model with latent steps needs its closing marker; set closing.")
     if steps is None and closing is not None and latent is not None:
         raise InputError("A latent step needs a count; set steps.")
+    if (cue is not None or template) and (closing is not None or latent is None):
+        raise InputError("cue or template is for a latent without a closing marker; leave it out.")
+    check_latent(latent, temperature)
     changes = _wording(
         before=before, suffix=suffix, prefix=prefix, space=space, parse=parse, max_tokens=max_tokens
     )
@@ -145,7 +154,8 @@ def wrap(
     if end is None and last is None:
         raise InputError("Neither the tokenizer nor the model names an end token; set end.")
     base = Base("", lm.config, plain, start, last or 0, None, end_ids(lm.config), tokenizer)
-    model = _start(base, lm, closing is not None, latent, style, cue)
+    asked = None if latent is None else Reasoning(latent, steps, cue, temperature, template or {})
+    model = _start(base, lm, closing is not None, style, asked)
     changes["opening"] = _ids(model, "opening", opening)
     changes["closing"] = _ids(
         model, "closing", model.format.closing if closing is None else closing
@@ -157,9 +167,11 @@ def wrap(
     tokens = {"opening": list(text.opening), "closing": list(text.closing)}
     settings = {"layout": "wrapped", **model.settings, **tokens}
     settings |= {"bos_token": text.bos, "end_token": text.end}
-    step = projection if latent is None else named_step(latent)
-    stop = stop or (OnToken(text.stops) if model.stop and steps else None)
-    wiring = lm, plain, text, steps, nn.Identity() if step is None else step, stop
-    model = LatentModel(*wiring, name=name, settings=settings, seed=noise_seed)
+    step = model.projection if projection is None else projection
+    if stop is None and isinstance(model.stop, OnToken):
+        tags = [token for token in model.stop.ids if token not in model.format.stops]
+        stop = OnToken((*tags, *text.stops))
+    model = replace(model, format=text, steps=steps, projection=step, stop=stop, name=name)
+    model = replace(model, settings=settings, seed=noise_seed, before_answer=before_answer)
     _try_step(model)
     return model

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .closing import close_before_answer
 from ..models import LatentModel, check_step
 from ..models.backbones import Backbone
 from ..models.rollout import State
@@ -142,6 +143,7 @@ class Store:
             if not self.computed:
                 check_step(model, ordered[0], self.backbone.logits)
             state = clean_rollouts(model, self.backbone, ordered)
+            state = close_before_answer(model, self.backbone, state)
             self.computed += len(ordered)
             yield from _split(state)
 

@@ -249,6 +249,7 @@ class Branches:
         self.rows = [list(distinct).index(id(h)) for h in hidden] if hidden else [0] * len(edits)
         self.own: dict[int, Entries] = {}  # by layer, [batch, K/V head, branch, slot, channel]
         self.roles: list[Role] = []  # of those slots
+        self.fed: list[Tensor] = []  # the latents that `think` has fed, each [branch, batch, width]
         self.residuals: list[Tensor] | None = None  # set these to lists to record
         self.attention: list[Tensor] | None = None
 
@@ -268,10 +269,20 @@ class Branches:
 
     def think(self) -> Tensor:
         """Feed the waiting latent, and return the next, which now waits."""
+        assert self.waiting is not None
+        self.fed.append(pick(self.waiting, self.rows))
         hidden, state = self.step(), self.state
         number = state.entries + len(self.roles) + 1
-        self.waiting = self.model.think(hidden, number, state.questions, self.backbone.logits)
+        logits = self.backbone.logits
+        self.waiting = self.model.think(hidden, number, state.questions, logits, self.latents)
         return self.waiting
+
+    def latents(self) -> Tensor:
+        """The state's latents, with each branch's own in place: [branch, batch, step, width]."""
+        own = torch.stack(self.fed, 2)
+        slots = self.state.entries[:, None] + torch.arange(len(self.fed), device=own.device)
+        stored = F.pad(self.state.latents, (0, 0, 0, len(self.fed))).expand(len(own), -1, -1, -1)
+        return stored.scatter(2, slots[:, :, None].expand_as(own), own.to(stored.dtype))
 
     def write(
         self,

@@ -8,6 +8,7 @@ __all__ = ['Tape', 'advance', 'clean_rollouts']
 # %% ../../nbs/03_models/26_tapes.ipynb #imports
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -106,7 +107,8 @@ def advance(
             latent, done = model.think_or_stop(hidden, before, asked, backbone.logits)
             goals[rows[done.cpu().numpy()]] = entries[rows[0]]
         else:
-            latent = model.think(hidden, fed + 2, asked, backbone.logits)
+            earlier = partial(latents.index_select, 0, live)
+            latent = model.think(hidden, fed + 2, asked, backbone.logits, earlier)
         latents[live, fed + 1] = latent
     reached = torch.tensor(entries, device=model.device)
     state = replace(state, keys=tape.keys, values=tape.values, latents=latents, entries=reached)

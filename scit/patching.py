@@ -9,6 +9,7 @@ __all__ = ['Site', 'CLEAN', 'HIDDEN', 'Direction', 'Patch', 'span_label', 'from_
 # %% ../nbs/04_engine/05_patching.ipynb #imports
 import hashlib
 import json
+import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -59,9 +60,11 @@ class Patch:
     tokens: tuple[int, ...] | None = None
     once: bool = False
     hold: bool = False
-    align: Literal["stop", "stretch"] = "stop"
+    align: Literal["stop", "start", "stretch"] = "stop"
     seed: int = 0
     also: tuple["Patch", ...] = ()  # the other parts of a sum
+    share: float | None = None
+    restop: bool = False
 
     def __post_init__(self) -> None:
         _normalise(self)
@@ -97,6 +100,8 @@ class Patch:
 
     def step_for(self, stop: int) -> int:
         """Where a rollout of `stop` latents is paused."""
+        if self.share is not None:
+            return 1 + math.floor(self.share * stop + 0.5)
         return self.step if self.step is not None else max(stop, 1) - self.back
 
     def sites_in(self, layers: int, heads: int) -> tuple[Site, ...]:
@@ -118,37 +123,126 @@ def _transfers(p: Patch) -> bool:
     damage = p.write in ("zero", "mean", "noise") or p.source in ("corruption", "recipient")
     return bool(p.segment or p.hidden) and not damage
 
-# %% ../nbs/04_engine/05_patching.ipynb #normalise
+# %% ../nbs/04_engine/05_patching.ipynb #spellings
 def _indices(value: Any) -> tuple[int, ...]:
-    return tuple(
-        sorted(set(map(operator.index, value if isinstance(value, Iterable) else [value])))
-    )
+    listed = value if isinstance(value, Iterable) else [value]
+    return tuple(sorted(set(map(operator.index, listed))))
 
 
+def _sites(value: Any) -> tuple[Site, ...]:
+    return tuple(sorted({(operator.index(layer), operator.index(head)) for layer, head in value}))
+
+
+def _share(value: Any) -> float:
+    if not 0 <= value <= 1:
+        raise ValueError
+    return float(value)
+
+
+def _direction(value: Any) -> Direction:
+    if not isinstance(value, Direction) and not hasattr(value, "shape"):
+        raise TypeError
+    return value if isinstance(value, Direction) else Direction(value)
+
+
+def span_label(numbers: Sequence[int]) -> str:
+    """`8-11` for consecutive numbers, `2,5` otherwise."""
+    if len(numbers) > 1 and list(numbers) == list(range(max(numbers[0], 0), numbers[-1] + 1)):
+        return f"{numbers[0]}-{numbers[-1]}"
+    return ",".join(map(str, numbers))
+
+# %% ../nbs/04_engine/05_patching.ipynb #field
+@dataclass(frozen=True)
+class _Field:
+    takes: str  # for the message that refuses a value
+    spell: Callable[[Any], Any]
+    words: Callable[[Any], str] = lambda value: ""  # in a label, unless it has its default
+    residual: bool = True  # whether a patch of the residual stream may set it
+
+
+def _choice(*valid: Any, **rest: Any) -> _Field:
+    return _Field(f"one of {valid}", lambda value: valid[valid.index(value)], **rest)
+
+
+def _switch(words: str, **rest: Any) -> _Field:
+    return _choice(True, False, words=lambda value: words, **rest)
+
+
+def _number(words: Callable[[int], str], **rest: Any) -> _Field:
+    return _Field("whole numbers", operator.index, words, **rest)
+
+
+def _numbers(name: str, **rest: Any) -> _Field:
+    return _Field("whole numbers", _indices, lambda value: f"{name} {span_label(value)}", **rest)
+
+# %% ../nbs/04_engine/05_patching.ipynb #table
+_FIELDS = {  # in the order of a label's words
+    "segment": _choice("latent", "prompt", "full", None),
+    "component": _choice("k", "v", "kv", "residual"),
+    "hidden": _switch("", residual=False),
+    "field": _Field("a name", str, "field {}".format),
+    "tokens": _numbers("tokens"),
+    "latents": _numbers("latents"),
+    "window": _number("last {}".format, residual=False),
+    "layers": _numbers("layers"),
+    "heads": _numbers("heads", residual=False),
+    "sites": _Field(
+        "(layer, head) pairs",
+        _sites,
+        lambda sites: " ".join(f"L{layer}H{head}" for layer, head in sites),
+        residual=False,
+    ),
+    "source": _Field("a name", str, "from {}".format),
+    "align": _choice(
+        "stop",
+        "start",
+        "stretch",
+        words={"start": "aligned at the start", "stretch": "stretched"}.get,
+    ),
+    "write": _choice("source", "zero", "mean", "noise", "add", words=str),
+    "direction": _Field("a NumPy array or a tensor", _direction),
+    "seed": _number("seed {}".format),
+    "step": _number("step {}".format, residual=False),
+    "back": _number(lambda back: "after rollout" if back == -1 else f"{back} back", residual=False),
+    "share": _Field("a number from 0 to 1", _share, "at {:.3g} of the way".format, residual=False),
+    "hold": _switch("and every later h"),
+    "once": _switch("seen once", residual=False),
+    "resume": _switch("read at once", residual=False),
+    "restop": _switch("stopping anew", residual=False),
+}
+
+# %% ../nbs/04_engine/05_patching.ipynb #normalise
 def _normalise(patch: Patch) -> None:
-    spellings: dict[str, Callable[[Any], Any]] = {
-        **dict.fromkeys(("step", "window", "back", "seed"), operator.index),
-        **dict.fromkeys(("layers", "heads", "latents", "tokens"), _indices),
-        "sites": lambda sites: tuple(sorted({(*_indices([a]), *_indices([b])) for a, b in sites})),
-    }
-    for name, spell in spellings.items():
-        if (value := getattr(patch, name)) is not None:
-            try:
-                vars(patch)[name] = spell(value)
-            except (TypeError, ValueError):
-                shape = "(layer, head) pairs" if name == "sites" else "whole numbers"
-                raise InputError(f"A patch's {name} takes {shape}, not {value!r}.") from None
-    if patch.direction is not None and not isinstance(patch.direction, Direction):
-        if not hasattr(patch.direction, "shape"):
-            raise InputError("A patch's direction is a NumPy array or a tensor.")
-        vars(patch)["direction"] = Direction(patch.direction)
+    for name, value in vars(patch).items():
+        if name == "also" or value is _DEFAULTS[name]:
+            continue
+        try:
+            vars(patch)[name] = _FIELDS[name].spell(value)
+        except (TypeError, ValueError):
+            takes = _FIELDS[name].takes
+            verb = "is" if takes.startswith(("one of", "a ")) else "takes"
+            raise InputError(f"A patch's {name} {verb} {takes}, not {value!r}.") from None
     vars(patch)["also"] = tuple(p if isinstance(p, Patch) else Patch(**p) for p in patch.also)
+
+# %% ../nbs/04_engine/05_patching.ipynb #label
+def _label(patch: Patch) -> str:
+    if patch.segment:
+        what = f"{patch.segment} {patch.component}" + ("+h" if patch.hidden else "")
+    else:
+        what = "h" if patch.hidden else "clean"
+    chosen = _chosen(patch)
+    words = [field.words(chosen[name]) for name, field in _FIELDS.items() if name in chosen]
+    return ", ".join(filter(None, [what, *words]))
 
 # %% ../nbs/04_engine/05_patching.ipynb #mistakes
 def _mistakes(p: Patch) -> dict[str, Any]:
     tail, prompt = p.segment in ("latent", "full"), p.segment in ("prompt", "full")
     return {
         "Give step or back, not both.": p.step is not None and p.back,
+        "Give a share in place of step or back.": p.share is not None
+        and (p.step is not None or p.back),
+        "restop=True needs a rollout that resumes, and is not held.": p.restop
+        and (p.hold or not p.resume),
         "Give sites, or layers and heads, not both.": p.sites is not None and (p.layers or p.heads),
         "No layer or head is listed; use None for all.": () in (p.layers, p.heads, p.sites),
         "No position is listed; use None for all.": () in (p.latents, p.tokens),
@@ -175,63 +269,17 @@ def _mistakes(p: Patch) -> dict[str, Any]:
     }
 
 # %% ../nbs/04_engine/05_patching.ipynb #consistent
-_CHOICES: dict[str, Sequence[Any]] = {
-    "segment": ("latent", "prompt", "full", None),
-    "component": ("k", "v", "kv", "residual"),
-    "write": ("source", "zero", "mean", "noise", "add"),
-    "align": ("stop", "stretch"),
-    **dict.fromkeys(("hidden", "resume", "once", "hold"), (True, False)),
-}
-_NOT_FOR_RESIDUALS = ("step", "back", "heads", "sites", "window", "hidden", "once", "resume")
-
-
-def _check_consistent(p: Patch) -> None:
-    for name, valid in _CHOICES.items():
-        if getattr(p, name) not in valid:
-            raise InputError(f"A patch's {name} is one of {valid}, not {getattr(p, name)!r}.")
-        vars(p)[name] = valid[valid.index(getattr(p, name))]  # Python's own, not NumPy's
-    mistakes = _mistakes(p)
-    if p.component == "residual":
-        extra = ", ".join(name for name in _NOT_FOR_RESIDUALS if name in _chosen(p))
+def _check_consistent(patch: Patch) -> None:
+    mistakes = _mistakes(patch)
+    if patch.component == "residual":
+        extra = ", ".join(name for name in _chosen(patch) if not _FIELDS[name].residual)
         mistakes[f"A residual patch acts while its position is computed; drop {extra}."] = extra
-        mistakes["A residual patch needs its layers."] = not p.layers
-        mistakes["A residual patch cannot write a mean."] = p.write == "mean"
+        mistakes["A residual patch needs its layers."] = not patch.layers
+        mistakes["A residual patch cannot write a mean."] = patch.write == "mean"
     for message, made in mistakes.items():
         if made:
-            shown = ", ".join(f"{name}={value!r}" for name, value in _chosen(p).items())
+            shown = ", ".join(f"{name}={value!r}" for name, value in _chosen(patch).items())
             raise InputError(f"Patch({shown}): {message}")
-
-# %% ../nbs/04_engine/05_patching.ipynb #label
-def span_label(numbers: Sequence[int]) -> str:
-    """`8-11` for consecutive numbers, `2,5` otherwise."""
-    run = list(numbers) == list(range(max(numbers[0], 0), numbers[-1] + 1)) if numbers else False
-    return f"{numbers[0]}-{numbers[-1]}" if run and numbers[1:] else ",".join(map(str, numbers))
-
-
-def _label(p: Patch) -> str:
-    what = (
-        f"{p.segment} {p.component}{'+h' * p.hidden}" if p.segment else "h" if p.hidden else "clean"
-    )
-    parts = [
-        what,
-        p.field and f"field {p.field}",
-        p.tokens and f"tokens {span_label(p.tokens)}",
-        p.latents and f"latents {span_label(p.latents)}",
-        p.window is not None and f"last {p.window}",
-        p.layers and f"layers {span_label(p.layers)}",
-        p.heads and f"heads {span_label(p.heads)}",
-        p.sites and " ".join(f"L{layer}H{head}" for layer, head in p.sites),
-        p.source != "oracle" and f"from {p.source}",
-        p.align == "stretch" and "stretched",
-        p.write != "source" and p.write,
-        p.seed and f"seed {p.seed}",
-        p.step is not None and f"step {p.step}",
-        p.back and ("after rollout" if p.back == -1 else f"{p.back} back"),
-        p.hold and "and every later h",
-        p.once and "seen once",
-        not p.resume and "read at once",
-    ]
-    return ", ".join(part for part in parts if isinstance(part, str) and part)
 
 
 CLEAN = Patch(segment=None)
@@ -242,6 +290,8 @@ def _sum(parts: list[Patch]) -> Patch:
     parts = [part for part in parts if part.segment or part.hidden or not part.resume] or [CLEAN]
     if sum(not part.resume for part in parts) > 1:
         raise InputError("A rollout closes once; only one part of a sum can have resume=False.")
+    if any(p.restop for p in parts) and any(p.hold or not p.resume for p in parts):
+        raise InputError("A sum with restop=True cannot have hold=True or resume=False; drop one.")
     if all(part.step is not None for part in parts):
         parts.sort(key=lambda part: part.step or 0)
     return replace(parts[0], also=tuple(parts[1:]))
@@ -297,6 +347,7 @@ def check_patch(patch: Patch, layers: int, heads: int, stop: int) -> None:
 def check_steps(patch: Patch, stop: int) -> None:
     """Refuse a patch that names a step or a latent which a rollout of `stop` latents lacks."""
     closed = min((p.step_for(stop) for p in patch.parts if not p.resume), default=stop + 1)
+    freed = min((p.step_for(stop) for p in patch.parts if p.restop), default=stop + 1)
     for part in patch.parts:
         step = stop + 1 if part.component == "residual" else part.step_for(stop)
         if not 1 <= step <= stop + 1:
@@ -304,7 +355,7 @@ def check_steps(patch: Patch, stop: int) -> None:
                 f"Step {step} is out of range: this rollout takes {stop} latents, so use a step "
                 f"from 1 to {stop + 1}, or `back` to count from each pair's own stop."
             )
-        if part.hidden and step > stop:
+        if part.hidden and step > stop and not part.restop:
             raise NotApplicable(f"No h remains after the rollout (step {step}); drop hidden=True.")
         if part.window is not None and part.window > step - 1 and part.step is not None:
             raise NotApplicable(
@@ -317,7 +368,9 @@ def check_steps(patch: Patch, stop: int) -> None:
             )
         if part.component == "residual":
             step = max((t if t > 0 else stop + 1 + t for t in part.latents or ()), default=-1) + 1
-        if step + part.hidden > closed:
+        elif step > freed:
+            raise InputError(f"{part!r} comes after restop=True; set that on the sum's last part.")
+        if step + part.hidden > closed and not part.restop:
             raise InputError(f"{part!r} comes after the sum has closed the rollout; drop it.")
 
 # %% ../nbs/04_engine/05_patching.ipynb #only

@@ -90,10 +90,12 @@ def turned(model, layer, key, shift):
 def partner(patch, latent, own, other):
     if patch.align == "stretch":
         return math.ceil(latent * other.stop / own.stop)
-    return other.stop - (own.stop - latent)
+    return latent if patch.align == "start" else other.stop - (own.stop - latent)
 
 
 def step_of(patch, own):
+    if patch.share is not None:
+        return 1 + int(patch.share * own.stop + 0.5)
     return patch.step if patch.step else max(own.stop, 1) - patch.back
 
 
@@ -116,7 +118,8 @@ def places(model, pair, patch, entries):
     for latent in range(1, entries + 1) if patch.segment in ("latent", "full") else ():
         named = not patch.latents or {latent, latent - entries - 1} & {*patch.latents}
         recent = patch.window is None or latent > entries - patch.window
-        if named and recent and (theirs := partner(patch, latent, own, other)) >= 1:
+        theirs = partner(patch, latent, own, other)
+        if named and recent and 1 <= theirs <= other.stop:
             tail[own.n + latent - 1] = other.n + theirs - 1
     return sorted(prompt.items()), sorted(tail.items())
 
@@ -145,11 +148,17 @@ class Patched:
         parts.sort(key=lambda part: step_of(part, own))
         last = run(model, embed(model, model.prompt_ids(own.text)), [], partial(self.stream, 0))
         self.latents, self.cache = [], last.cache
-        for step in range(1, own.stop + 2):
+        stop, deciding = own.stop, False
+        for step in range(1, model.steps + 2):
             now = [part for part in parts if step_of(part, own) == step]
             lasting = self.edited(self.cache, [part for part in now if not part.once], step)
             self.cache = self.edited(lasting, [part for part in now if part.once], step)
-            if step > own.stop or any(not part.resume for part in now):
+            if any(part.restop for part in now):
+                stop, deciding = self.new_stop(now, step), True
+            if step > stop or any(not part.resume for part in now):
+                self.cache = [
+                    [part[:, :, : own.n + stop] for part in layer] for layer in self.cache
+                ]
                 break
             h = think(model, last.hidden, self.latents, own.text)
             for part in parts:
@@ -161,6 +170,25 @@ class Patched:
                 [torch.cat([old, new[:, :, -1:]], 2) for old, new in zip(*layers, strict=True)]
                 for layers in zip(lasting, last.cache, strict=True)
             ]
+            fed = torch.stack(self.latents)[None]
+            if deciding and model.think_or_stop(last.hidden[None], fed, [own.text])[1]:
+                stop = step
+
+    def new_stop(self, parts, step):
+        """The most latents that a rollout may take, once `restop` has acted at this step."""
+        lenders = [part for part in parts if part.hidden and part.write == "source"]
+        if not lenders:
+            return self.model.steps if step <= self.own.stop else step - 1
+        patch, other = lenders[-1], self.sources[lenders[-1].source]
+        if partner(patch, step, self.own, other) <= other.stop:
+            return self.model.steps
+        whole_tail = (
+            patch.segment in ("latent", "full")
+            and (patch.component, patch.latents, patch.window) == ("kv", None, None)
+            and len(patch.sites_in(self.model.layers, self.model.heads))
+            == self.model.layers * self.model.heads
+        )
+        return other.stop if whole_tail and patch.align == "start" else step - 1
 
     def first_step(self, patch):
         named = [t if t > 0 else max(self.own.stop + 1 + t, 1) for t in patch.latents or [1]]
@@ -179,7 +207,7 @@ class Patched:
         """What is fed in place of `h`."""
         if patch.write == "source":
             other = self.sources[patch.source]
-            return other.latents[max(partner(patch, step, self.own, other), 1) - 1]
+            return other.latents[np.clip(partner(patch, step, self.own, other), 1, other.stop) - 1]
         if patch.write == "mean":
             back = self.own.stop - step + 1
             return torch.stack([o.latents[-back] for o in self.everyone() if o.stop >= back]).mean(

@@ -21,6 +21,7 @@ from scit.basics import NotApplicable
 from scit.engine import Case, Engine, scoring, store
 from scit.engine.scoring import Sampling
 from scit.models import Blind, Format, Settled, kernels
+from scit.models.backbones import Backbone
 from scit.models.scratch import scratch_model
 from scit.models.steps import Gaussian, OnToken, Pause, PerProblem, Soft
 from scit.pairs import Source
@@ -116,7 +117,7 @@ def random_part(rng, model, aligned, fields, closing):
     if write == "source":
         others = ["donor", "cross_template", "corruption"] * aligned
         options["source"] = rng.choice(["oracle", "oracle", "recipient", *others])
-        options["align"] = rng.choice(["stop", "stretch"])
+        options["align"] = rng.choice(["stop", "start", "stretch"])
     elif write == "add":
         entry = segment and not residual
         shape = (model.layers, model.heads, model.head_width) if entry else (model.width,)
@@ -302,6 +303,63 @@ def test_long_uneven_rollouts_take_whole_replacements_and_skip_what_lies_past_a_
     patches += late
     texts = Engine(model).replies(pairs, patches, past_stop="skip")["text"]
     assert list(texts) == [reference.greedy(model, pairs, i, p) for p in patches for i in range(4)]
+
+
+def stopping_on_a_token():
+    """A model whose stop depends on what it is thinking, so that a patch can move it."""
+    return replace(tiny("llama"), projection=Soft(), steps=9, stop=OnToken(range(45)))
+
+
+def passes_during(monkeypatch, work):
+    """How many tokens each pass through the layers takes."""
+    sizes, run = [], Backbone.run
+    with monkeypatch.context() as patched:
+        patched.setattr(
+            Backbone,
+            "run",
+            lambda self, x, *rest: sizes.append(x[..., 0].numel()) or run(self, x, *rest),
+        )
+        work()
+    return sizes
+
+
+def test_a_rollout_that_decides_its_stop_again_matches_the_reference():
+    model, options = stopping_on_a_token(), {"align": "start", "restop": True}
+    patches = [
+        Patch(segment=segment, hidden=hidden, share=share, **options)
+        for segment, hidden in [
+            ("prompt", False),
+            ("latent", False),
+            (None, True),
+            ("latent", True),
+        ]
+        for share in (0, 0.6, 1)
+    ]
+    patches += [Patch(1, "prompt", once=True, restop=True), Patch(hidden=True, restop=True)]
+    patches += [Patch(1, "prompt", layers=1) + Patch(hidden=True, write="noise", restop=True)]
+    assert_matches_reference(model, PAIRS[:4], patches)
+    with torch.no_grad():
+        moved = [len(reference.Patched(model, PAIRS, i, patches[0]).latents) for i in range(4)]
+    assert moved != Engine(model).stops(PAIRS[:4]).tolist()
+
+
+def test_with_a_new_stop_the_whole_cache_and_h_give_the_sources_rollout_at_any_step():
+    engine = Engine(stopping_on_a_token())
+    swapped = [Pair(pair.source, pair.recipient, pair.candidates) for pair in PAIRS]
+    longer = engine.stops(PAIRS) - engine.stops(swapped)
+    assert longer.min() < 0 < longer.max()
+    whole = Patch(segment="full", hidden=True, align="start", restop=True)
+    patches = [replace(whole, share=share) for share in (0, 0.3, 0.7, 1)]
+    theirs = logp(engine.interchange(swapped, [CLEAN]), PAIRS)
+    assert np.abs(logp(engine.interchange(PAIRS, patches), PAIRS) - theirs).max() < 1e-3
+
+
+def test_held_vectors_are_fed_in_one_pass(monkeypatch):
+    engine, held = Engine(varying("llama", 24)), Patch(1, None, hidden=True, hold=True)
+    patch = Patch(1, "prompt") + held + Patch(back=-1, segment="prompt", source="recipient")
+    engine.interchange(PAIRS, [Patch()])
+    sizes = passes_during(monkeypatch, lambda: engine.interchange(PAIRS, [patch]))
+    assert len(sizes) == 2 and sizes[0] == engine.stops(PAIRS).sum()  # and then the answers
 
 
 def test_a_recording_holds_what_the_reference_computes():

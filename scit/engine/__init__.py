@@ -265,7 +265,9 @@ def _as_answers(answers: Sequence[Sequence[str]], cases: int) -> list[list[str]]
 
 def _check_single(patch: Patch, reader: str, *refused: str) -> None:
     """Refuse a patch that cannot run as a branch, or that sets one of these fields."""
-    check_fields(patch, reader, {field.name for field in fields(Patch)} - {"hold", *refused})
+    check_fields(
+        patch, reader, {field.name for field in fields(Patch)} - {"hold", "restop", *refused}
+    )
     if patch.component == "residual":
         raise InputError(f"{reader} cannot honour a patch of the residual stream.")
 

@@ -20,13 +20,12 @@ from ..basics import InputError
 from .requests import Prompts
 from .scoring import AnswerTree, score
 from .splicing import patched_state, resume
-from .staging import Recorder, play
+from .staging import Play, Recorder, copied, play
 from .sweeps import Pass
 from ..models import LatentModel
 from ..models.backbones import Backbone
 from ..models.inspection import free_memory
 from ..models.rollout import State
-from ..models.tapes import Tape
 
 # %% ../../nbs/04_engine/28_readings.ipynb #arrays
 ARRAYS = {
@@ -59,15 +58,14 @@ def check_recording(model: LatentModel, cases: Sequence[Prompts], what: Sequence
 @torch.no_grad()
 def record_pass(one: Pass, what: Sequence[str]) -> dict[int, dict[str, NDArray[Any]]]:
     """For each pair of a played pass, the arrays that are asked for, and its stop."""
-    model, own, backbone = one.model, one.splice.recipient, one.splice.backbone
+    model, own = one.model, one.splice.recipient
     depths, final = range(model.layers + 1), model.layers + 1
     layers = [*depths] * any("residuals" in name for name in what) + [final] * ("hidden" in what)
-    recorder, reread = Recorder(own, layers), "prompt_residuals" in what
-    if "hidden" in what and not reread:
-        last = own.stops.new_tensor([[model.prompt_ids(text)[-1] for text in own.questions]])
-        tape = Tape(model, backbone, own.at(0), 1)
-        tape.feed(backbone.embed(last)[0], np.arange(len(one.pairs)), recorder)
-    state, found = play(model, one.parts, recorder if layers else None, reread), {}
+    longest = int(own.prompt_lengths.max())
+    recorder = Recorder(own, layers, longest + max(model.steps, int(own.stops.max())))
+    reread = longest if "prompt_residuals" in what else int(bool(layers))
+    plays, found = [Play(slice(0, len(one.pairs)), one.parts)], {}
+    state = play(model, copied(own), plays, recorder, reread)
     counts = torch.stack([state.prompt_lengths, state.entries, own.stops], 1).tolist()
     for row, (length, entries, stop) in enumerate(counts):
         arrays = {"stop": np.array(stop)}
@@ -113,9 +111,8 @@ def entries_pass(one: Pass) -> list[tuple[int, Tensor, Tensor]]:
     """Each pair's selected entries, clean and patched: [k or v, layer, head, position, channel]."""
     edits, chosen = one.plans[0].edits, [list[int]() for _ in one.pairs]
     if edit := next(filter(None, edits), None):
-        for move in one.splice.moves(edit.places, edit.write):
-            for positions in chosen[move.rows]:
-                positions += move.to
+        partners = one.splice.partners(edit.places, edit.write)
+        chosen = [np.flatnonzero(row >= 0).tolist() for row in partners]
 
     def taken(state: State, row: int) -> Tensor:
         layers = [layer[row][:, chosen[row]] for layer in (*state.keys, *state.values)]

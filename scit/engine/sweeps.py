@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from ..basics import InputError, progress
 from .requests import Budget, Prompts, entry_bytes, source_name, source_of
 from .splicing import Plan, Splice, plan, prompt_spans, resume
-from .staging import Part, first_step, play
+from .staging import Part, Play, copied, first_step, play
 from .store import Clean, Store, mean_rollout, stack
 from ..models import LatentModel
 from ..models.backbones import Backbone
@@ -30,7 +30,7 @@ from ..patching import CLEAN, Patch, check_steps
 def _within(patch: Patch, stop: int) -> Patch:
     """The parts of `patch` that a rollout of `stop` latents reaches."""
     parts = [part for part in patch.parts if 1 <= first_step(part, stop) <= stop + 1]
-    late = [part.hidden and part.step_for(stop) > stop for part in parts]
+    late = [p.hidden and p.step_for(stop) > stop and not p.restop for p in parts]
     if len(parts) == len(patch.parts) and not any(late):
         return patch
     reached = zip(parts, late, strict=True)
@@ -73,7 +73,7 @@ class _Group(NamedTuple):
 def _group(
     model: LatentModel, patch: Patch, source: str, stops: tuple[int, ...], mode: Mode
 ) -> tuple[_Group, Plan | None]:
-    if mode == "play" or patch.also or patch.hold or patch.component == "residual":
+    if mode == "play" or patch.also or patch.hold or patch.restop or patch.component == "residual":
         return _Group(source, stops, played=patch), None
     one = plan(patch, model, stops[-1])
     if patch.resume and not (one.hidden or any(one.edits)):
@@ -120,7 +120,9 @@ class Pass(NamedTuple):
     def branches(self, copies: int = 1) -> Branches:
         """The patched rollouts, ready for the closing marker; each `copies` times over."""
         if self.parts:
-            state, unedited = play(self.model, self.parts), [[None] * self.model.layers] * copies
+            plays = [Play(slice(0, len(self.pairs)), self.parts)]
+            state = play(self.model, copied(self.splice.recipient), plays)
+            unedited = [[None] * self.model.layers] * copies
             return Branches(self.model, self.splice.backbone, state, None, unedited)
         plans = [one for one in self.plans for _ in range(copies)]
         return resume(self.model, self.splice, plans, self.go_on, self.once)
@@ -195,7 +197,7 @@ def _passes(
     for piece in _even(len(members), most // chunks[0].stop):
         rows = members[piece]
         splice = batch.splice(name, group.mean, rows)
-        played = [(p, batch.splice(source_name(p), p.write == "mean", rows)) for p in parts]
+        played = [Part(p, batch.splice(source_name(p), p.write == "mean", rows)) for p in parts]
         if not played:
             steps = [group.steps[group.stops.index(stops[row])] for row in rows]
             splice.recipient = splice.recipient.at(splice.recipient.stops.new_tensor(steps))

@@ -254,7 +254,7 @@ def test_a_model_that_solves_nothing_gives_up_and_is_still_reported(tmp_path):
 def test_a_no_call_says_what_was_learnt_and_the_battery_follows_the_stronger_segment():
     verdict = scit.diagnose(engine("tiny-natural"), n=48, experiments=["layer_groups"])
     assert verdict.headline == "No call: the latents do not transfer, and the prompt mostly does"
-    assert verdict.summary().command == "scit usage --model tiny-natural --task balls"
+    assert verdict.summary().command == "scit routes --model tiny-natural --task balls"
     assert verdict.tables["layer_groups"]["patch"].str.startswith("prompt").all()
     assert "failed" not in repr(verdict) and not verdict.borderline
 

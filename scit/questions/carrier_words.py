@@ -6,11 +6,13 @@
 __all__ = ['reason', 'advice', 'headline', 'summarise', 'short_call']
 
 # %% ../../nbs/07_questions/34_carrier_words.ipynb #imports
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import pandas as pd
 
+from ..pairs.sources import OracleInputs
 from ..patching import CLEAN, HIDDEN, Patch
 from .carrier_rules import LATENT, PROMPT, SEGMENTS, WHOLE, Call
 from ..study.gate import COLUMNS, MIN_PAIRS, Check, Thresholds, at_chance
@@ -34,6 +36,18 @@ def _moved(call: Call, patch: Patch, first: bool = False) -> Iterator[Sentence]:
         if written := call.check("decodes", patch):
             text += f", and wrote it in {_count(written)}"
         yield Sentence(f"{text}.", "localization")
+
+# %% ../../nbs/07_questions/34_carrier_words.ipynb #scope
+def _scope(about: Mapping[str, Any]) -> Iterator[Sentence]:
+    if "oracle" not in about:
+        return
+    inputs = OracleInputs(**about["oracle"])
+    text = str(inputs).replace("The oracle", "In each pair the other problem (the oracle)")
+    if inputs.unchanged:
+        text += " This verdict is only about what it changes."
+    if about.get("earlier_oracle"):
+        text += " That was the oracle of earlier versions; today's changes only A."
+    yield Sentence(text, "localization")
 
 # %% ../../nbs/07_questions/34_carrier_words.ipynb #selected
 def _selected(call: Call, about: Provenance) -> Iterator[Sentence]:
@@ -132,50 +146,90 @@ def _lesson(call: Call, bars: Thresholds) -> str:
     second = {"no": "does not", "yes": "does"}.get(prompt, f"{prompt} does")
     return f"the latents {first}, and the prompt {second}"
 
+# %% ../../nbs/07_questions/34_carrier_words.ipynb #failed
+def _missed(check: Check | None, rate: str) -> str | None:
+    """A sentence on a check that failed; None if it passed or was not run."""
+    if check is None or check.passed is not False:
+        return None
+    digits = next((k for k in (2, 3) if f"{check.value:.{k}f}" != f"{check.threshold:.{k}f}"), 4)
+    side = "above the allowed" if check.relation == "<=" else "below the needed"
+    numbers = f"{check.value:.{digits}f}, {side} {check.threshold:.{digits}f}"
+    return f"The test that failed: {rate} is {numbers}."
+
+
+def _failed_test(call: Call, patch: Patch, rival: Patch | None = None) -> str:
+    name = describe(patch)
+    ranked = call.check("bound" if patch == WHOLE else "transfers", patch)
+    misses = [
+        _missed(ranked, f"the {name}'s ranked rate"),
+        _missed(call.check("decodes", patch), f"the {name}'s written rate"),
+        rival and _missed(call.check("inert", rival), f"the {describe(rival)}'s ranked rate"),
+    ]
+    return next(filter(None, misses), "")
+
 # %% ../../nbs/07_questions/34_carrier_words.ipynb #reason
-def reason(call: Call, about: Provenance) -> tuple[str, str]:
-    """Why there is no call: in a few words, and in a sentence."""
-    bars, lesson = _bars(about), _lesson(call, _bars(about))
-    floor, ceiling = f"{bars.floor:.2f}", f"{bars.ceiling:.2f}"
-    if call.no_call_kind == "incompetent" and "selection" in about:
+def _diffuse(call: Call, bars: Thresholds) -> tuple[str, str]:
+    lesson = _lesson(call, bars)
+    needs = (
+        f"A call needs one of them to reach {bars.floor:.2f}, both ranked and written, "
+        f"with the other at {bars.ceiling:.2f} or less."
+    )
+    return lesson, f"So {lesson}. {needs} {_failed_test(call, *_active(call))}"
+
+
+def _gate_failed(call: Call, about: Provenance) -> tuple[str, str]:
+    if "selection" in about:
         text = "Its successes could be luck, so no patch is interpreted."
         return "the model is not shown to beat a blind guess", text
-    cause = next(iter(about.get("not_run", {}).values()), "")
-    return {
-        "incompetent": (
-            "the model gets too many problems wrong",
-            f"The test needs a competence of {bars.competence:.2f} on both, since a patch on a "
-            "problem that the model gets wrong measures nothing. No patch is interpreted.",
-        ),
-        "incomplete": (
-            "the latents could not be compared with the prompt",
-            f"A call needs the gate and both patches, and one could not run. {cause}".strip(),
-        ),
-        "too_few": (
-            "there are too few pairs",
-            f"A call needs at least {MIN_PAIRS} distinct pairs, since fewer can name a carrier by "
-            "chance.",
-        ),
-        "hidden": (
-            "the fed-back vector carries the answer by itself",
-            "So the hidden state is the carrier, and no part of the cache is named.",
-        ),
-        "whole_cache": (
-            "the whole cache does not reach the floor",
-            f"The whole cache does not reach the floor of {floor}, so no part of it can be "
-            f"called. Short of that, {lesson}.",
-        ),
-        "diffuse": (
-            lesson,
-            f"So {lesson}. A call needs one of them to reach {floor}, both ranked and written, "
-            f"with the other at {ceiling} or less.",
-        ),
-        "unspecific": (
-            "an unrelated problem moves the answer almost as well",
-            f"But a random source comes within {bars.gap:.2f} of that, so the change is not "
-            "specific to the matched problem.",
-        ),
-    }[call.no_call_kind or "incomplete"]
+    own = _missed(call.check("accuracy", CLEAN), "its accuracy")
+    other = _missed(call.check("accuracy", None), "its accuracy on the matched problems")
+    why = "A patch on a problem that the model gets wrong measures nothing, so none is interpreted."
+    return "the model gets too many problems wrong", f"{own or other or ''} {why}"
+
+
+def _hidden(call: Call) -> tuple[str, str]:
+    text = "So the hidden state is the carrier, and no part of the cache is named."
+    failed = _failed_test(call, *_active(call))
+    return "the fed-back vector carries the answer by itself", f"{text} {failed}"
+
+
+def _whole_cache(call: Call, bars: Thresholds) -> tuple[str, str]:
+    text = (
+        "The whole cache does not reach the floor, so no part of it can be called. "
+        f"{_failed_test(call, WHOLE)} Short of that, {_lesson(call, bars)}."
+    )
+    return "the whole cache does not reach the floor", text
+
+
+def _unspecific(call: Call) -> tuple[str, str]:
+    lead = next((check for check in call.checks if check.test == "beats"), None)
+    text = "But a random source does almost as well, so the change is not specific to the matched"
+    failed = _missed(lead, "the oracle's lead over that source") or ""
+    return "an unrelated problem moves the answer almost as well", f"{text} problem. {failed}"
+
+# %% ../../nbs/07_questions/34_carrier_words.ipynb #reason-all
+def reason(call: Call, about: Provenance) -> tuple[str, str]:
+    """Why there is no call: in a few words, and in sentences."""
+    match call.no_call_kind:
+        case "incompetent":
+            short, text = _gate_failed(call, about)
+        case "diffuse":
+            short, text = _diffuse(call, _bars(about))
+        case "hidden":
+            short, text = _hidden(call)
+        case "whole_cache":
+            short, text = _whole_cache(call, _bars(about))
+        case "unspecific":
+            short, text = _unspecific(call)
+        case "too_few":
+            short = "there are too few pairs"
+            text = f"A call needs at least {MIN_PAIRS} distinct pairs, since fewer can name a "
+            text += "carrier by chance."
+        case _:
+            cause = next(iter(about.get("not_run", {}).values()), "")
+            short = "the latents could not be compared with the prompt"
+            text = f"A call needs the gate and both patches, and one could not run. {cause}"
+    return short, text.strip()
 
 # %% ../../nbs/07_questions/34_carrier_words.ipynb #rerun
 _OPTIONS = ("competence", "floor", "ceiling", "teacher_forced", "solved", "n", "seed", "full")
@@ -218,9 +272,12 @@ def _more_pairs(call: Call, about: Provenance) -> tuple[str, str]:
     return "More pairs could settle it:", _rerun(about, n=more)
 
 # %% ../../nbs/07_questions/34_carrier_words.ipynb #advice
+_ROUTES = "`scit routes` says how each input reaches the answer, with or without a call."
+
+
 def advice(call: Call, about: Provenance) -> tuple[str, str] | tuple[None, None]:
     """What to do next, and the command that does it."""
-    kind, bars = call.no_call_kind, _bars(about)
+    kind = call.no_call_kind
     usage = next_command(about, "usage")
     if kind == "incompetent":
         seen = about.get("selection")
@@ -229,18 +286,18 @@ def advice(call: Call, about: Provenance) -> tuple[str, str] | tuple[None, None]
     if kind == "incomplete":
         text = f"The prompt patch needs {MIN_PAIRS} pairs whose two prompts have equally many"
         return f"{text} tokens. Whether the latents are used can be asked without:", usage
-    if kind == "too_few" or call.borderline:
+    if kind == "too_few" or (kind is None and call.borderline):
         return _more_pairs(call, about)
     if kind is None:
         return None, None
+    if call.borderline:
+        text, command = _more_pairs(call, about)
+        return f"{_ROUTES} {text}", command
     if kind == "whole_cache" and "selection" not in about and (call.solvable or 1) < 0.9:
         text = "The model's own errors hold these rates down. Keep the pairs that it solves:"
-        return text, _rerun(about, solved=True)
-    if _level(call, LATENT, bars) == "no" and kind in ("diffuse", "whole_cache"):
-        return "Ask whether the model uses its latents at all:", usage
-    if not about.get("full"):
-        return "Look at earlier steps, single layers and more candidates:", _rerun(about, full=True)
-    return "Ask which step holds which value:", next_command(about, "trace")
+        return f"{_ROUTES} {text}", _rerun(about, solved=True)
+    text = "The answer gets there somehow. Ask by which route each input reaches it:"
+    return text, next_command(about, "routes")
 
 # %% ../../nbs/07_questions/34_carrier_words.ipynb #doubts
 _DETAILS = {5: "keys against values", 6: "necessity"}
@@ -297,6 +354,7 @@ def _answer(call: Call, about: Provenance) -> Iterator[Sentence]:
     if kind == "unspecific":
         tried = next(check.subject for check in call.checks if check.test == "beats")
         patches = (replace(tried or LATENT, source="oracle"),)
+    yield from _scope(about)
     yield from _selected(call, about)
     for place, patch in enumerate(patches):
         yield from _moved(call, patch, first=not place)

@@ -2807,4 +2807,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'scit.training.wired.lay_out': ('08_training/wired.html#lay_out', 'scit/training/wired.py'),
                                      'scit.training.wired.mix': ('08_training/wired.html#mix', 'scit/training/wired.py'),
                                      'scit.training.wired.schedule': ('08_training/wired.html#schedule', 'scit/training/wired.py'),
-                                     'scit.training.wired.wire': ('08_training/wired.html#wire', 'scit/training/wired.py')}}}
+                                     'scit.training.wired.wire': ('08_training/wired.html#wire', 'scit/training/wired.py')},
+            'scit.training.writers': { 'scit.training.writers.Writer': ('08_training/writers.html#writer', 'scit/training/writers.py'),
+                                       'scit.training.writers.wire_writer': ( '08_training/writers.html#wire_writer',
+                                                                              'scit/training/writers.py')}}}

@@ -79,6 +79,7 @@ class Wiring:
     computes: Sequence[Compute]
     feeds: Mapping[int, Sequence[str]] = field(default_factory=dict)
     waits: bool = False  # the answer is computed only once the last latent's entry is seen
+    words: Sequence[str] = ()  # more tokens for the vocabulary, with no weights yet
 
 
 def schedule(task: Task, **places: int) -> list[Compute]:
@@ -214,7 +215,7 @@ def wire(wiring: Wiring, seed: int = 0, slips: bool = False, name: str = "wired"
     (fetches, jobs), channels = lay_out(wiring), _channels(wiring, seed)
     depth = 1 + max([*(fetch.layer for fetch in fetches), *(layer for layer, _ in jobs)])
     by_layer = [[job for layer, job in jobs if layer == wanted] for wanted in range(depth)]
-    tokenizer = word_tokenizer(["Mix"], DIGITS - 1)
+    tokenizer = word_tokenizer(["Mix", *wiring.words], DIGITS - 1)
     words = tokenizer.get_vocab()
     lm = _blank(channels, depth, DIGITS**2 * max(map(len, by_layer)), words)
     for fetch in fetches:

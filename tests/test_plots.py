@@ -1,16 +1,19 @@
 """Figures put each number where its labels say, for one model or several, on honest scales."""
 
 import io
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
+import scit
 from scit.basics import InputError
 from scit.carrier_map import plot_carrier_map
 from scit.collect import gather
-from scit.plots import plot, plot_mechanism
+from scit.plots import in_words, plot, plot_mechanism
+from scit.plots.mechanism import plot_lens, plot_needs, plot_timeline
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -49,7 +52,8 @@ def test_every_dot_of_several_models_is_in_its_own_row_and_panel(stack):
                 (model, state, rows[round(y)], line.get_label(), x) for x, y in line.get_xydata()
             }
     columns = ["state", "segment", "component", "rate"]
-    assert drawn == {(k, *row) for k, t in tables.items() for row in t[columns].to_numpy().tolist()}
+    listed = {name: in_words(table)[columns].to_numpy().tolist() for name, table in tables.items()}
+    assert drawn == {(name, *row) for name, rows in listed.items() for row in rows}
 
 
 def test_curves_of_several_models_are_never_joined():
@@ -58,7 +62,7 @@ def test_curves_of_several_models_are_never_joined():
     for ax, (seed, table) in zip(figure.axes, tables.items(), strict=True):
         assert ax.get_title() == f"seed {seed}" and len(ax.lines) == 2
         for line in ax.lines:
-            own = table[table["state"] == line.get_label()].sort_values("window")
+            own = table[in_words(table)["state"] == line.get_label()].sort_values("window")
             assert list(line.get_ydata()) == list(own["rate"])
 
 
@@ -111,3 +115,36 @@ def test_the_carrier_map_names_a_grids_rows_by_its_axes():
         labels = [[label.get_text() for label in ax.get_yticklabels()] for ax in axes]
         assert labels == [["tiny-latent-tail"], ["tiny-natural"]]
         assert [text.get_text() for text in axes[0].texts[:2]] == ["1.00", "0.81\N{EN DASH}1.00"]
+
+
+def test_a_figure_says_what_was_patched_and_uses_no_code_name():
+    figure = plot("sources", stored("sources"))
+    assert "Patched: the latent values." in figure.texts[-1].get_text()
+    assert not any("_" in label.get_text() for label in figure.axes[0].get_yticklabels())
+    other = stored("sources").assign(patch="prompt kv")
+    note = plot("sources", {"a": stored("sources"), "b": other}).texts[-1].get_text()
+    assert "the latent values of a; the prompt cache of b" in note
+    four = plot_mechanism({"sources": other, "windows": stored("windows")})
+    assert "carrier" not in four.get_suptitle() and "prompt cache" in four.axes[1].get_title()
+
+
+def test_the_timeline_gives_a_narrowed_part_its_own_rate():
+    traced = scit.read_result(FIXTURES / "format-2" / "trace")
+    parts = traced.tables["narrowing"].assign(found=True, rate=0.83)
+    figure = plot_timeline(replace(traced, tables=traced.tables | {"narrowing": parts}))
+    assert any(
+        f"0.83 in {parts['part'].iloc[-1]}" in text.get_text() for text in figure.axes[0].texts
+    )
+
+
+def test_the_lens_frames_just_what_the_timeline_calls_unused():
+    lens = scit.read_result(FIXTURES / "format-2" / "trace").tables["lens"]
+    frames = sum(len(ax.patches) for ax in plot_lens(lens).axes)
+    assert 0 < frames == lens["unused"].sum() < lens["readable"].sum()
+
+
+def test_a_constant_vector_swapped_for_itself_gets_no_dot():
+    used = scit.read_result(FIXTURES / "format-2" / "usage")
+    paused = replace(used, about=used.about | {"model": {"latent": "pause, count 1"}})
+    intervals = [len(plot_needs(one).axes[0].collections) for one in (used, paused)]
+    assert intervals == [len(used.table), len(used.table) - 2]

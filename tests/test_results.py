@@ -203,8 +203,7 @@ def test_a_full_result_of_the_last_release_opens_and_draws_every_table():
     shown = exhibits(report_of(verdict))
     assert (verdict.layers, verdict.heads, len(verdict.tables)) == ((2,), ((2, 3),), 25)
     assert all(shown[name].figure for name in [*verdict.tables, "verdict_mechanism"])
-    outline = shown["verdict_cache"].figure.axes[0].patches[-1]
-    assert (outline.get_y(), outline.get_height()) == (2, 1)
+    assert "its values in layer 2" in shown["verdict_cache"].figure.texts[-1].get_text()
 
 
 def test_a_report_obeys_no_text(verdict):

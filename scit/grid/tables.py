@@ -19,7 +19,7 @@ import pandas as pd
 
 from ..audits import AUDITS, NEEDS_RERUN, pool_seeds, run_audits
 from ..basics import InputError
-from ..carrier_map import ENDS, SPLIT, carrier_split, short_call
+from ..carrier_map import SPLIT_COLUMNS, carrier_split, short_call
 from .cells import Cell
 from ..patching import CLEAN, Patch
 from ..questions.carrier_rules import Call
@@ -215,7 +215,7 @@ def verdict_tables(entries: Sequence[Entry]) -> dict[str, pd.DataFrame]:
         return {name: with_axes(axes, table) for name, table in tables.items()}
     summaries = {
         "ledger": (_ledger, _LEDGER),
-        "carrier_split": (carrier_split, ["n", *SPLIT, "call", "segment", *ENDS]),
+        "carrier_split": (carrier_split, SPLIT_COLUMNS),
     }
     for name, (line, columns) in summaries.items():
         lines = ((i, line(e.result) if e.result else {"call": e.cell.status}) for i, e in listed)

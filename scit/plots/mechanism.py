@@ -21,7 +21,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import FancyArrowPatch, FancyBboxPatch, Rectangle
 
-from ..questions.needs import REPLACEMENTS, TARGETS, Usage, step_words
+from ..questions.needs import DECIDING, REPLACEMENTS, TARGETS, Usage, step_words
 from scit.questions.traces import (
     JOIN,
     Trace,
@@ -32,7 +32,8 @@ from scit.questions.traces import (
     site_words,
     unused,
 )
-from ..study.style import GREY, PALETTE, Exhibit, chart, curves, dots, plain
+from ..study.style import GREY, PALETTE, Exhibit, chart, curves, dots, plain, shaded
+from ..study.terms import feeds_a_constant
 
 # %% ../../nbs/07_questions/65_mechanism_plots.ipynb #needs
 _RUNGS = {
@@ -44,31 +45,47 @@ _RUNGS = {
 _OUTCOMES = {"lost": PALETTE[1], "kept": PALETTE[0], "unclear": GREY}
 
 
+def _changes_nothing(used: Usage, table: pd.DataFrame) -> pd.Series:
+    """The rows that replace a constant fed-back vector by itself."""
+    borrowed = (table["target"] == "h") & table["replacement"].isin(DECIDING)
+    return borrowed & feeds_a_constant(used.about.get("model", {}))
+
+
+def _rung(ax: Axes, y: int, row: Any, judged: bool) -> None:
+    if row["same"]:
+        ax.text(0.5, y, "the same vector: no test", color=GREY, ha="center", va="center", size=9)
+        return
+    decides = row["replacement"] not in ("zero", "noise")
+    outcome = row["outcome"] if judged and row["target"] != "nothing" else ""
+    colour = _OUTCOMES.get(outcome, "black")
+    ax.hlines(y, row["low"], row["high"], colour, linewidth=1.4)
+    ax.plot(row["rate"], y, "o", color=colour, mfc=colour if decides else "white")
+    if decides:
+        ax.text(1.07, y, outcome, color=colour, va="center", fontsize=9)
+
+# %% ../../nbs/07_questions/65_mechanism_plots.ipynb #ladder
 def plot_needs(used: Usage) -> Figure:
     """Accuracy under each replacement of all steps."""
     title = f"What the model needs of its latents: {used.needs or 'no answer'}"
     figure, (ax,) = chart(title, (5.8, 3.9))
-    judged, labels = used.reason not in ("few", "guessing"), list[tuple[str, bool]]()
+    table = used.table.assign(same=_changes_nothing(used, used.table))
+    labels: list[str] = []
     for target, heading in _RUNGS.items():
-        labels += [(heading, True)] * (target in TARGETS)
-        for row in used.table[used.table["target"] == target].to_dict("records"):
-            decides, y = row["replacement"] not in ("zero", "noise"), len(labels)
-            labels.append((REPLACEMENTS.get(row["replacement"], heading), target not in TARGETS))
-            outcome = row["outcome"] if judged and target != "nothing" else ""
-            colour = _OUTCOMES.get(outcome, "black")
-            ax.hlines(y, row["low"], row["high"], colour, linewidth=1.4)
-            ax.plot(row["rate"], y, "o", color=colour, mfc=colour if decides else "white")
-            ax.text(1.07, y, outcome * decides, color=colour, va="center", fontsize=9)
-    for x, name in ((used.guess, "blind guess"), (used.table["rate"][0], "")):
+        if target in TARGETS:
+            labels.append(heading)
+        for row in table[table["target"] == target].to_dict("records"):
+            _rung(ax, len(labels), row, judged=used.reason not in ("few", "guessing"))
+            labels.append(REPLACEMENTS.get(row["replacement"], heading))
+    for x, name in ((used.guess, "blind guess"), (table["rate"][0], "")):
         ax.axvline(x, color=GREY, linewidth=0.8, linestyle=":", zorder=0)
         ax.text(x, -0.75, name, color=GREY, fontsize=9, ha="center", va="bottom")
-    ax.set_yticks(range(len(labels)), [text for text, _ in labels])
-    for label, (_, bold) in zip(ax.get_yticklabels(), labels, strict=True):
-        label.set_fontweight("bold" if bold else "normal")
+    ax.set_yticks(range(len(labels)), labels)
+    for label in ax.get_yticklabels():
+        label.set_fontweight("bold" if label.get_text() in _RUNGS.values() else "normal")
     ax.tick_params(axis="y", length=0)
     ax.spines["left"].set_visible(False)
     ax.set(xlim=(-0.04, 1.04), ylim=(len(labels) - 0.4, -0.7))
-    ax.set_xlabel(f"greedy accuracy (n = {used.table['n'][0]}, 95% interval)", fontsize=9)
+    ax.set_xlabel(f"greedy accuracy (n = {table['n'][0]}, 95% interval)", fontsize=9)
     return figure
 
 # %% ../../nbs/07_questions/65_mechanism_plots.ipynb #steps
@@ -85,7 +102,8 @@ def plot_steps(used: Usage) -> Figure:
     """Accuracy when one step alone is replaced."""
     figure, axes = chart("Accuracy with one step replaced", (6.2, 3.2), 1, 2, sharey=True)
     table = used.tables["steps"]
-    table = table.assign(by=table["replacement"].map(REPLACEMENTS))
+    ways = table["replacement"].map(REPLACEMENTS)
+    table = table.assign(by=pd.Categorical(ways, ways.unique()))[~_changes_nothing(used, table)]
     blocks = table.drop_duplicates("latent")
     names = list(map(step_words, blocks["latent"], blocks["through"]))
     for ax, (target, title) in zip(axes, TARGETS.items(), strict=True):
@@ -93,30 +111,22 @@ def plot_steps(used: Usage) -> Figure:
         ax.set_xticks(range(len(names)), names, rotation=90 * ("-" in names[-1]))
         ax.axhline(used.guess, color=GREY, linewidth=0.8, linestyle=":")
         ax.set_title(title.capitalize(), fontsize=10)
-        ax.set(xlabel="step", ylabel="greedy accuracy" * (ax is axes[0]))
+        ax.set(xlabel="step", ylabel="")
+    axes[0].set_ylabel("greedy accuracy")
     handles = axes[0].get_legend_handles_labels()
     figure.legend(*handles, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
     return figure
 
 # %% ../../nbs/07_questions/65_mechanism_plots.ipynb #squares
-def _squares(ax: Axes, grid: pd.DataFrame, framed: pd.DataFrame | None = None) -> None:
+def _squares(
+    ax: Axes, grid: pd.DataFrame, framed: pd.DataFrame | None = None, dashes: str = "-"
+) -> None:
     """A shaded grid. Numbers are written where they fit, and `framed` cells get a border."""
-    values = grid.to_numpy(float, na_value=np.nan)
-    ax.pcolormesh(values, cmap="Blues", vmin=0, vmax=1.15, edgecolor="white", linewidth=1)
-    for (y, x), value in np.ndenumerate(values):
-        if np.isfinite(value) and len(grid.columns) <= 13:
-            colour = "white" if value > 0.6 else "black" if value > 0.25 else GREY
-            text = f"{value:.2f}".replace("0.00", "0")
-            ax.text(x + 0.5, y + 0.5, text, ha="center", va="center", size=9, c=colour)
-        if framed is not None and framed.iloc[y, x] == 1:
-            ax.add_patch(
-                Rectangle((x + 0.03, y + 0.05), 0.94, 0.9, fill=False, ec=PALETTE[4], lw=2)
-            )
-    ax.set_xticks(np.arange(len(grid.columns)) + 0.5, map(plain, grid.columns))
-    ax.set_yticks(np.arange(len(grid)) + 0.5, map(plain, grid.index))
-    ax.set_ylim(len(grid), 0)
-    ax.spines[:].set_visible(False)
-    ax.tick_params(length=0)
+    numbers = grid.astype(float).map(lambda value: f"{value:.2f}".replace("0.00", "0"))
+    shaded(ax, grid, numbers if len(grid.columns) <= 13 else None)
+    pen: dict[str, Any] = {"fill": False, "ec": PALETTE[4], "lw": 2, "ls": dashes}
+    for y, x in np.argwhere(framed == 1) if framed is not None else ():
+        ax.add_patch(Rectangle((x + 0.03, y + 0.05), 0.94, 0.9, **pen))
 
 
 def _grid(table: pd.DataFrame, rows: str, columns: str, value: str) -> pd.DataFrame:
@@ -219,8 +229,12 @@ def _row_marks(traced: Trace, row: Any) -> list[Mark]:
         *others, last = parts["variable"]
         note = f"{parts['rate'].min():.2f} {place}, side by side"
         return [*((other, "held", "") for other in others), (last, "held", note)]
+    note = f"{row['rate']:.2f} {place}"
     part = narrowest(traced, latent) if site == "entry" else ""
-    return [(name, "held", f"{row['rate']:.2f} {place}" + f": {part}" * bool(part))]
+    if part:
+        rates = traced.tables["narrowing"].set_index(["latent", "part"])["rate"]
+        note += f"; {rates[latent, part]:.2f} in {part}"
+    return [(name, "held", note)]
 
 
 def _marks(traced: Trace) -> dict[tuple[str, int], list[Mark]]:
@@ -245,7 +259,7 @@ def _held(sheet: _Sheet, y: float, marks: Sequence[Mark]) -> None:
         if note:
             room = max(int((_READ - 0.1 - x) * 16), 6)
             lines = textwrap.wrap(note, room, max_lines=2, placeholder="…")
-            lines = note.split(": ") if len(lines) > 1 and ": " in note else lines
+            lines = note.split("; ") if len(lines) > 1 and "; " in note else lines
             text = "\n".join(_cut(line, room) for line in lines)
             x = sheet.write(x, y, text, color=GREY, linespacing=1.05) + 0.12
 
@@ -347,7 +361,7 @@ def _panels(title: str, table: pd.DataFrame, by: str, names: dict[str, str], mar
     figure, axes = chart(title, (width, height), len(parts))
     for ax, (name, rows) in zip(axes, parts.items(), strict=True):
         rates, marks = (_grid(rows, "variable", "latent", value) for value in ("rate", mark))
-        _squares(ax, rates, marks)
+        _squares(ax, rates, marks, "--" if mark == "unused" else "-")
         ax.set_title(name, fontsize=10, loc="left")
     axes[-1].set_xlabel("latent")
     return figure
@@ -363,7 +377,7 @@ def plot_lens(table: pd.DataFrame) -> Figure:
     names = {"probe h": "A probe of h", "logit lens h": "The logit lens at h"}
     names["probe entry"] = "A probe of the entry's values"
     table = table.assign(reading=table["method"] + " " + table["site"])
-    return _panels("How often each value can be read", table, "reading", names, "readable")
+    return _panels("How often each value can be read", table, "reading", names, "unused")
 
 # %% ../../nbs/07_questions/65_mechanism_plots.ipynb #parts
 def plot_prompt(table: pd.DataFrame) -> Figure:
@@ -396,18 +410,12 @@ def plot_tokens(tokens: pd.DataFrame) -> Figure:
     for column, most in (("layer", 13), ("latent", 9)):
         values = first[column].unique()
         first = first[first[column].isin(values[np.linspace(0, len(values) - 1, most).astype(int)])]
-    words, shades = (_grid(first, "layer", "latent", v)[::-1] for v in ("token", "probability"))
+    words = _grid(first, "layer", "latent", "token")[::-1]
+    words = words.map(lambda word: _cut(_drawable(word.strip() or word.replace(" ", "·")), 8))
+    shades = _grid(first, "layer", "latent", "probability")[::-1]
     figure, (ax,) = chart("The likeliest token at each layer", (6.4, 1.2 + 0.3 * len(words)))
-    ax.pcolormesh(shades, cmap="Blues", vmin=0, vmax=1.15, edgecolor="white", linewidth=1)
-    for (y, x), word in np.ndenumerate(words.to_numpy()):
-        text = _drawable(word.strip() or word.replace(" ", "·"))
-        colour = "white" if shades.to_numpy()[y, x] > 0.6 else "black"
-        ax.text(x + 0.5, y + 0.5, plain(_cut(text, 8)), ha="center", va="center", size=9, c=colour)
-    ax.set_xticks(np.arange(words.shape[1]) + 0.5, [str(t or "prompt") for t in words.columns])
-    ax.set_yticks(np.arange(len(words)) + 0.5, words.index)
-    ax.set(xlabel="latent", ylabel="layer", ylim=(len(words), 0))
-    ax.spines[:].set_visible(False)
-    ax.tick_params(length=0)
+    shaded(ax, shades.rename(columns={0: "prompt"}), words)
+    ax.set(xlabel="latent", ylabel="layer")
     return figure
 
 # %% ../../nbs/07_questions/65_mechanism_plots.ipynb #captions
@@ -442,8 +450,8 @@ _CAPTIONS = {
     ),
     "lens": (
         "What can be read",
-        "No patch is made here, so this shows what is present, not what is used. A frame marks "
-        "a rate that reaches the floor and beats the commonest value's share.",
+        "No patch is made here, so this shows what is present, not what is used. A dashed frame "
+        "marks a value that is readable but unused there, as in the timeline.",
     ),
     "readers": (
         "Who reads each entry",

@@ -20,7 +20,7 @@ from ..questions.verdicts import Digest, Verdict
 from ..study.cache_pictures import plot_cache
 from ..study.evidence import patch_of
 from ..study.style import GREY, WIDTH, Exhibit, chart, dots, footer
-from ..study.terms import describe
+from ..study.terms import describe, feeds_a_constant
 
 # %% ../../nbs/09_results/32_evidence.ipynb #rates
 SCORED, WRITTEN = "by rank", "in writing"
@@ -38,31 +38,30 @@ def rate_table(lines: Mapping[Patch | None, Mapping[str, Any]]) -> pd.DataFrame:
     ]
     return pd.DataFrame(rows, columns=["patch", "answer", "n", "rate", "low", "high"])
 
-# %% ../../nbs/09_results/32_evidence.ipynb #counted
-def _counted(line: Mapping[str, Any]) -> tuple[float, str]:
-    words = f"{line['wins']:.0f} of {line['n']}\n[{line['low']:.2f}, {line['high']:.2f}]"
-    if line["decoded_n"]:
-        words += (
-            f"\nin writing: {line['decoded_win'] * line['decoded_n']:.0f} of {line['decoded_n']}"
-        )
-    return line["target_win"], words
-
 # %% ../../nbs/09_results/32_evidence.ipynb #cache
-def cache_exhibit(verdict: Verdict, result: Digest) -> Exhibit:
-    """The cache, shaded by what swapping each part did, with the carrier outlined."""
-    patches = {"prompt": Patch(segment="prompt"), "latent": Patch(), "h": HIDDEN}
-    lines = {part: line for part, patch in patches.items() if (line := result.rate(patch))}
+_PARTS = {"prompt": Patch(segment="prompt"), "latent": Patch(), "h": HIDDEN}
+
+
+def _carrier(verdict: Verdict) -> Patch | None:
+    if not verdict.segment:
+        return None
     region: dict[str, Any] = {"segment": verdict.segment, "component": verdict.component or "kv"}
     region |= {"layers": verdict.layers, "field": verdict.field}
-    carrier = Patch(**region, hidden=bool(verdict.needs_hidden)) if verdict.segment else None
-    assert verdict.rows is not None
-    shape = verdict.about["model"]["layers"], int(verdict.rows["entries"].max())
-    figure = plot_cache({part: _counted(line) for part, line in lines.items()}, *shape, carrier)
+    return Patch(**region, hidden=bool(verdict.needs_hidden))
+
+
+def cache_exhibit(verdict: Verdict, result: Digest) -> Exhibit:
+    """What swapping each part of the cache did, with the carrier outlined."""
+    constant = feeds_a_constant(verdict.about["model"])
+    absent = {"h": "the same for every problem"} if constant else {}
+    patches = [patch for part, patch in _PARTS.items() if part not in absent]
+    table = rate_table({patch: result.rates[patch] for patch in patches if patch in result.rates})
+    parts = table["patch"].map({describe(patch): part for part, patch in _PARTS.items()})
+    figure = plot_cache(table.assign(part=parts), result.bars.floor, _carrier(verdict), absent)
     caption = (
-        "The cache at the last latent step. Under each part: in how many pairs the other problem's "
-        "answer ranked first once that part alone was swapped in, with a 95% interval."
+        "In how many pairs the other problem's answer came first once that part alone was swapped "
+        "in, just before the last latent step."
     )
-    table = rate_table({patches[part]: line for part, line in lines.items()})
     return Exhibit("verdict_cache", "The cache, and what swapping it did", caption, figure, table)
 
 # %% ../../nbs/09_results/32_evidence.ipynb #figure-of
@@ -89,7 +88,9 @@ def gate_exhibit(verdict: Verdict) -> Exhibit:
         figure = _figure(table, title, "right answers, unpatched", {"gate": checks[0].threshold})
     caption = "No patch is interpreted unless the model, left alone, is right often enough."
     names = {"patch": "check", "answer": "counted"}
-    return Exhibit("verdict_gate", title, caption, figure, table.rename(columns=names))
+    return Exhibit(
+        "verdict_gate", title, caption, figure, table.rename(columns=names), topics=["gate"]
+    )
 
 # %% ../../nbs/09_results/32_evidence.ipynb #questions
 _MOVED = "share of pairs with the\nmatched problem's answer"
@@ -122,7 +123,9 @@ def evidence_exhibits(result: Digest) -> list[Exhibit]:
         if lines := result.family(family):
             table = rate_table(lines)
             figure = _figure(table, title, axis, bars if family == "localization" else {})
-            exhibits.append(Exhibit(f"verdict_{family}", title, caption, figure, table))
+            topics = [family, "narrowing"] if family == "localization" else [family]
+            name = f"verdict_{family}"
+            exhibits.append(Exhibit(name, title, caption, figure, table, topics=topics))
     return exhibits
 
 # %% ../../nbs/09_results/32_evidence.ipynb #best

@@ -38,6 +38,7 @@ class Section(NamedTuple):
     text: str = ""
     groups: Mapping[str, Sequence[Exhibit]] = {}
     examples: Browser | None = None
+    folded: bool = False  # whether its exhibits are hidden until they are asked for
 
 # %% ../../nbs/09_results/30_pages.ipynb #report
 @dataclass(frozen=True)
@@ -52,7 +53,6 @@ class Report:
     not_run: Mapping[str, str] = field(default_factory=dict)
     terms: Mapping[str, str] = field(default_factory=dict)
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    topics: Mapping[str, str] = field(default_factory=dict)  # a sentence's topic: its exhibit
 
     def exhibits(self) -> list[Exhibit]:
         """The picture, and then every other exhibit."""
@@ -93,34 +93,38 @@ def _is_wide(exhibit: Exhibit) -> bool:
 
 # %% ../../nbs/09_results/30_pages.ipynb #drawn
 def _drawn(exhibit: Exhibit, files: dict[str, bytes] | None) -> dict[str, Any]:
-    shown: dict[str, Any] = exhibit._asdict() | {
-        "svg": None,
-        "wide": _is_wide(exhibit),
-        "files": {},
-    }
-    shown["saved"] = bool(exhibit.files)  # If so, a long table starts folded.
     stem = "figures/" + re.sub(r"[^\w-]", "_", exhibit.name)
     while files and (f"{stem}.pdf" in files or f"{stem}.csv" in files):
         stem += "_"
+    shown: dict[str, Any] = exhibit._asdict() | {"svg": None, "wide": _is_wide(exhibit)}
+    shown["saved"] = bool(exhibit.files)  # If so, a long table starts folded.
+    written: dict[str, bytes] = {}
     if exhibit.figure:
         written = figure_files(exhibit.figure, ["svg"] if files is None else ["svg", "pdf"])
-        size = [round(104 * inches) for inches in exhibit.figure.get_size_inches()]
-        shown |= {"svg": written["svg"], "size": size}
-        if files is not None:
-            files[f"{stem}.pdf"], shown["files"]["PDF"] = written["pdf"], f"{stem}.pdf"
-    if files is not None and exhibit.table is not None and not exhibit.files:
-        files[f"{stem}.csv"] = format_table(exhibit.table, ".csv").encode()
-        shown["files"]["CSV"] = f"{stem}.csv"
-    return shown | {"files": {} if files is None else shown["files"] | dict(exhibit.files)}
+        shown["svg"] = written.pop("svg")
+        shown["size"] = [round(104 * inches) for inches in exhibit.figure.get_size_inches()]
+    if files is None:
+        return shown | {"files": {}}
+    if exhibit.table is not None and not any("CSV" in words for words in exhibit.files):
+        written["csv"] = format_table(exhibit.table, ".csv").encode()
+    files |= {f"{stem}.{suffix}": content for suffix, content in written.items()}
+    own = {suffix.upper(): f"{stem}.{suffix}" for suffix in written}
+    return shown | {"files": own | dict(exhibit.files)}
 
 # %% ../../nbs/09_results/30_pages.ipynb #table
 MAX_PAGE_ROWS = 1000
 
 
+def _breakable(text: str) -> str:
+    """`text`, with a line break allowed before an interval and not within it."""
+    return re.sub("\N{NO-BREAK SPACE}(\\[\\S+) ", " \\1\N{NO-BREAK SPACE}", text)
+
+
 def _shown(table: pd.DataFrame, limit: int = MAX_PAGE_ROWS) -> dict[str, Any]:
     header, columns = [], []
     for name, column in with_intervals(table.head(limit)).items():
-        if any(texts := list(map(as_text, column.tolist()))):
+        texts = [_breakable(as_text(value)) for value in column.tolist()]
+        if any(texts):
             long = max(map(len, texts)) > 26
             kind = "number" if column.dtype.kind in "iuf" else "long" if long else ""
             header.append((str(name), kind))
@@ -160,15 +164,20 @@ def render(template: str, context: Mapping[str, Any]) -> str:
 
 # %% ../../nbs/09_results/30_pages.ipynb #anchors
 def _anchors(report: Report) -> dict[str, str]:
-    anchors = {one.name: f"figure-{one.name}" for one in report.exhibits()}
+    anchors = {
+        topic: f"figure-{exhibit.name}"
+        for exhibit in report.exhibits()
+        for topic in (*exhibit.topics, exhibit.name)
+    }
     anchors |= {section.name: section.name for section in report.sections}
-    anchors |= {"not-run": "not-run"} if report.not_run else {}
-    return anchors | {topic: anchors[to] for topic, to in report.topics.items() if to in anchors}
+    if report.not_run:
+        anchors["not-run"] = "not-run"
+    return anchors
 
 
 def _links(report: Report, grid: str | None) -> dict[str, str]:
     names = ["answer", *(section.name for section in report.sections)]
-    names += ["terms"] * bool(report.terms) + ["settings"]
+    names += ["terms", "settings"] if report.terms else ["settings"]
     back = {"\N{LEFTWARDS ARROW} Grid": grid} if grid else {}
     return back | {name.capitalize(): f"#{name}" for name in names}
 
@@ -189,7 +198,7 @@ def render_page(
     context = {"report": report, "summary": report.summary, "picture": picture}
     context |= {"sections": sections, "anchors": _anchors(report), "links": _links(report, grid)}
     title = f"{report.summary.headline} ({report.subject})"
-    return render("report.html", context | {"title": title, "used": used, "interactive": True})
+    return render("report.html", context | {"title": title, "used": used})
 
 # %% ../../nbs/09_results/30_pages.ipynb #write
 def page_files(report: Report, grid: str | None = None) -> dict[str, bytes]:

@@ -188,10 +188,8 @@ def _verdict_report(verdict: Verdict) -> Report:
     sections += [_examples(verdict), _checks(verdict)]
     sections += [_battery(verdict)] if verdict.tables else []
     sections += [_audits(result)] if verdict.about["full"] and verdict.competent else []
-    topics = {topic: f"verdict_{topic}" for topic in ("gate", *_STAGES)}
-    topics |= {"narrowing": "verdict_localization"}
     frame = replace(frame, not_run=_skipped(verdict, result) | dict(frame.not_run))
-    return replace(frame, picture=picture, sections=sections, topics=topics)
+    return replace(frame, picture=picture, sections=sections)
 
 # %% ../../nbs/09_results/35_report.ipynb #other-report
 def _mechanism_report(result: Any) -> Report:

@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from ..basics import InputError
-from ..patching import Patch, check_patch, span_label
+from ..patching import Patch, check_patch
 from .style import GREY, PALETTE, WIDTH, chart, footer, plain
+from .terms import numbered
 
 # %% ../../nbs/05_study/42_cache_pictures.ipynb #positions
 def _positions(part: Patch, steps: int) -> list[int]:
@@ -78,65 +78,70 @@ def plot_patch(patch: Patch, layers: int, heads: int, steps: int) -> Figure:
     state = "replaced too" if any(part.hidden for part in patch.parts) else "kept"
     return footer(figure, f"orange: overwritten; grey: kept; white: not yet written; h is {state}")
 
-# %% ../../nbs/05_study/42_cache_pictures.ipynb #block
-_SPANS = {"prompt": (0.0, 4.0), "latent": (4.3, 8.3), "h": (9.15, 9.65)}
-_HEADINGS = {"prompt": "prompt cache", "latent": "latent cache", "h": "fed-back\nvector, h"}
+# %% ../../nbs/05_study/42_cache_pictures.ipynb #bars
+_PARTS = {
+    "prompt": "prompt cache\n(what the\nquestion wrote)",
+    "latent": "latent cache\n(what earlier\nlatents wrote)",
+    "h": "fed-back vector\n(the last latent's\ninput, h)",
+}
 
 
-def _block(ax: Axes, part: str, layers: int, columns: int, rate: float, words: str) -> None:
-    left, right = _SPANS[part]
-    bottom, top = (0, layers) if part != "h" else (0.3 * layers, 0.7 * layers)
-    fill: dict[str, Any] = {"facecolor": colormaps["Blues"](0.1 + 0.7 * rate), "linewidth": 0}
-    if np.isnan(rate):
-        fill |= {"facecolor": "#F4F4F4", "edgecolor": "#CCCCCC", "hatch": "//"}
-    ax.add_patch(Rectangle((left, bottom), right - left, top - bottom, **fill))
-    if part != "h":
-        ax.hlines(range(1, layers), left, right, "white", linewidth=min(1.5, 16 / layers))
-        cuts = np.linspace(left, right, columns + 1)[1:-1]
-        ax.vlines(cuts, 0, layers, "white", linewidth=min(1.5, 16 / columns))
-    centred: dict[str, Any] = {"ha": "center", "transform": ax.get_xaxis_transform()}
-    ax.text((left + right) / 2, 1.03, _HEADINGS[part], va="bottom", size=10, **centred)
-    ax.text((left + right) / 2, -0.03, words, va="top", size=9.5, **centred)
+def _bars(ax: Axes, place: int, rates: pd.DataFrame, colours: Mapping[str, str]) -> None:
+    """One part's rates side by side, each with its interval and its count."""
+    for number, row in enumerate(rates.to_dict("records")):
+        x = place + 0.42 * (number - (len(rates) - 1) / 2)
+        known = row["answer"] in ax.get_legend_handles_labels()[1]
+        label = None if known else row["answer"]
+        ax.bar(x, row["rate"], 0.38, color=colours[row["answer"]], label=label)
+        ax.vlines(x, row["low"], row["high"], "black", linewidth=1.2)
+        count = f"{round(row['rate'] * row['n'])}/{row['n']}"
+        ax.text(x, row["high"] + 0.02, count, ha="center", va="bottom", size=9)
 
 # %% ../../nbs/05_study/42_cache_pictures.ipynb #outline
 def _carrier_words(carrier: Patch) -> str:
     words = ["its " + {"k": "keys", "v": "values", "kv": "keys and values"}[carrier.component]]
     if carrier.layers:
-        words.append(f"in layer{'s' * (len(carrier.layers) > 1)} {span_label(carrier.layers)}")
+        words.append(f"in {numbered('layer', carrier.layers)}")
     if carrier.field:
         words.append(f"at '{textwrap.shorten(carrier.field, 30, placeholder='...')}'")
-    return " the carrier: " + " ".join(words) + ", with h" * carrier.hidden
-
-
-def _outline(ax: Axes, carrier: Patch, layers: int) -> None:
-    left, right = _SPANS[carrier.segment or "h"]
-    chosen = carrier.layers or range(layers)
-    bottom, top = min(chosen), max(chosen) + 1
-    pen: dict[str, Any] = {"fill": False, "edgecolor": PALETTE[4], "linewidth": 3, "zorder": 4}
-    label = plain(_carrier_words(carrier))
-    ax.add_patch(Rectangle((left, bottom), right - left, top - bottom, label=label, **pen))
     if carrier.hidden:
-        left, right = _SPANS["h"]
-        ax.add_patch(Rectangle((left, 0.3 * layers), right - left, 0.4 * layers, **pen))
+        words.append("together with h")
+    return f"The carrier: {' '.join(words)}."
+
+
+def _outline(ax: Axes, carrier: Patch) -> None:
+    pen: dict[str, Any] = {"fill": False, "edgecolor": PALETTE[4], "linewidth": 2.5}
+    label: str | None = "the carrier"
+    for place, part in enumerate(_PARTS):
+        if part == carrier.segment or (part == "h" and carrier.hidden):
+            ax.add_patch(
+                Rectangle((place - 0.47, 0), 0.94, 1.15, label=label, clip_on=False, **pen)
+            )
+            label = None
 
 # %% ../../nbs/05_study/42_cache_pictures.ipynb #plot-cache
 def plot_cache(
-    parts: Mapping[str, tuple[float, str]],
-    layers: int,
-    entries: int,
+    rates: pd.DataFrame,
+    floor: float,
     carrier: Patch | None = None,
-    note: str = "",
+    absent: Mapping[str, str] | None = None,
 ) -> Figure:
-    """The cache, with a rate and some words for each of `prompt`, `latent` and `h`."""
-    title = "Swap one part: how often does the answer follow?"
-    figure, (ax,) = chart(title, (WIDTH, 2.9 + min(layers, 32) / 60))
-    for part, columns in {"prompt": 1, "latent": max(entries, 1), "h": 1}.items():
-        _block(ax, part, layers, columns, *parts.get(part, (np.nan, "not swapped")))
+    """Bars for each `part` (prompt, latent or h) of `rates`. `absent` says why one has none."""
+    figure, (ax,) = chart("Swap one part: how often does the answer follow?", (WIDTH, 3))
+    colours = dict(zip(rates["answer"].unique(), PALETTE, strict=False))
+    for place, part in enumerate(_PARTS):
+        own = rates[rates["part"] == part]
+        _bars(ax, place, own, colours)
+        if own.empty:
+            why = textwrap.fill((absent or {}).get(part, "not swapped"), 16)
+            ax.text(place, 0.4, why, ha="center", va="center", size=9, color=GREY)
+    ax.axhline(floor, color=GREY, linestyle="--", linewidth=1, label=f"enough: {floor:.2f}")
+    note = "Each bar swaps all layers at once. Lines are 95% intervals."
     if carrier:
-        _outline(ax, carrier, layers)
-    ax.set(xlim=(-0.1, 10.4), ylim=(-0.03 * layers, 1.03 * layers), xticks=[])
-    ax.set_yticks(np.array(_thinned(layers)) + 0.5, map(str, _thinned(layers)))
-    ax.set_ylabel("layer", fontsize=9, color=GREY)
-    ax.tick_params(length=0, colors=GREY)
-    ax.spines[:].set_visible(False)
+        _outline(ax, carrier)
+        note = f"{_carrier_words(carrier)}\n{note}"
+    ax.set_xticks(range(len(_PARTS)), _PARTS.values())
+    ax.set_yticks([0, 0.5, 1], ["0", "0.5", "1"])
+    ax.set(xlim=(-0.55, 2.55), ylim=(0, 1.17))
+    ax.set_ylabel("share of pairs with the\nother problem's answer", fontsize=9)
     return footer(figure, note, ax)

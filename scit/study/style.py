@@ -4,10 +4,12 @@
 
 # %% auto #0
 __all__ = ['PALETTE', 'GREY', 'MARKERS', 'WIDTH', 'MODEL', 'Tables', 'plain', 'Chart', 'chart', 'footer', 'Exhibit', 'levels',
-           'dots', 'curves', 'heat', 'stacked', 'row_names', 'with_models']
+           'dots', 'curves', 'shaded', 'heat', 'stacked', 'row_names', 'with_models']
 
 # %% ../../nbs/05_study/40_style.ipynb #imports
 import io
+import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 from typing import Any, NamedTuple, TypeAlias
@@ -68,23 +70,34 @@ def chart(
     return figure, axes
 
 # %% ../../nbs/05_study/40_style.ipynb #foot
+_NOTE_LINE, _LEGEND_LINE = 0.14, 0.19  # inches
+
+
+def _legend_columns(labels: Sequence[str], width: float) -> int:
+    inches = [0.42 + 0.068 * len(label) for label in labels]
+    return len(inches) if sum(inches) < width else max(1, int(width / max(inches)))
+
+
 def footer(figure: Figure, note: str, legend_of: Axes | None = None, title: str = "") -> Figure:
-    """Add a panel's legend, and under it a line of small print. The figure grows to fit them."""
+    """Add a panel's legend, and under it some small print. The figure grows to fit them."""
     width, height = figure.get_size_inches()
     handles, labels = legend_of.get_legend_handles_labels() if legend_of else ([], [])
-    inches = [0.42 + 0.068 * len(label) for label in labels] or [1]
-    across = len(inches) if sum(inches) < width else max(1, int(width / max(inches)))
-    lines = -(-len(labels) // across) + bool(labels and title)
-    figure.set_figheight(height := height + 0.2 + 0.19 * lines)
-    bottom = (0.2 + 0.19 * lines + 0.06 * bool(lines)) / height
-    figure.set_layout_engine("constrained", rect=(0, bottom, 1, 1 - bottom))
-    figure.text(0.99, 0.05 / height, note, ha="right", fontsize=8, color=GREY)
+    lines = [line for part in note.split("\n") for line in textwrap.wrap(part, int(16 * width))]
+    note_height = 0.06 + _NOTE_LINE * len(lines)
+    columns, legend_height = _legend_columns(labels, width), 0.0
     if labels:
-        tight = {"handletextpad": 0.3, "columnspacing": 1, "borderaxespad": 0, "borderpad": 0}
-        place = {"loc": "lower center", "bbox_to_anchor": (0.5, 0.24 / height), "ncols": across}
-        words = {"title": plain(title), "title_fontsize": 9, "fontsize": 9, "labelspacing": 0.4}
-        options: dict[str, Any] = {**tight, **place, **words}
-        figure.legend(handles, labels, frameon=False, handlelength=1.4, **options)
+        legend_height = 0.06 + _LEGEND_LINE * (math.ceil(len(labels) / columns) + bool(title))
+    height += note_height + legend_height
+    figure.set_figheight(height)
+    bottom = (note_height + legend_height) / height
+    figure.set_layout_engine("constrained", rect=(0, bottom, 1, 1 - bottom))
+    figure.text(0.99, 0.05 / height, plain("\n".join(lines)), ha="right", fontsize=8, color=GREY)
+    if labels:
+        options: dict[str, Any] = {"handletextpad": 0.3, "columnspacing": 1, "labelspacing": 0.4}
+        options |= {"borderaxespad": 0, "borderpad": 0, "handlelength": 1.4, "frameon": False}
+        options |= {"title": plain(title), "title_fontsize": 9, "fontsize": 9, "ncols": columns}
+        anchor = (0.5, (note_height + 0.04) / height)
+        figure.legend(handles, labels, loc="lower center", bbox_to_anchor=anchor, **options)
     return figure
 
 # %% ../../nbs/05_study/40_style.ipynb #exhibit
@@ -98,6 +111,9 @@ class Exhibit(NamedTuple):
     table: pd.DataFrame | None = None
     files: Mapping[str, str] = {}  # where its numbers are saved already, as words and addresses
     links: Sequence[Mapping[str, str]] = ()  # likewise, what each row of the table leads to
+    section: str = "evidence"  # the part of a report that it belongs in
+    group: str = ""  # a heading within that section
+    topics: Sequence[str] = ()  # of the sentences that link to it, besides its name
 
 # %% ../../nbs/05_study/40_style.ipynb #levels
 def levels(column: pd.Series) -> Sequence[Any]:
@@ -178,6 +194,22 @@ def curves(
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set_xlabel(plain(by))
 
+# %% ../../nbs/05_study/40_style.ipynb #shaded
+def shaded(ax: Axes, grid: pd.DataFrame, texts: pd.DataFrame | None = None, **options: Any) -> None:
+    """A grid of squares, shaded from 0 to 1, with `texts` in them. `options` go to seaborn."""
+    import seaborn
+
+    numbers = grid.astype(float).rename(index=plain, columns=plain)
+    style: dict[str, Any] = {"cmap": "Blues", "vmin": 0, "vmax": 1.15, "cbar": False}
+    style |= {"linewidths": 1, "xticklabels": True, "yticklabels": True}
+    if texts is not None:
+        style |= {"annot": texts.map(plain), "fmt": "", "annot_kws": {"size": 9}}
+    ax.figure.set_visible(False)  # or seaborn would render the whole figure for each panel
+    seaborn.heatmap(numbers, ax=ax, **(style | options))
+    ax.figure.set_visible(True)
+    ax.tick_params(length=0, labelrotation=0)
+    ax.set(xlabel="", ylabel="")
+
 # %% ../../nbs/05_study/40_style.ipynb #heat
 def heat(
     ax: Axes,
@@ -190,19 +222,17 @@ def heat(
 ) -> None:
     """`value` by `rows` and `columns`: from 0 to `limit` (1 for a rate), or else in nats."""
     grid = table.pivot(index=rows, columns=columns, values=value)
-    if limit := limit or (1.0 if value == "rate" else None):
-        colours, scale, ticks = "Blues", Normalize(0, limit), [0, limit / 2, limit]
+    if limit or value == "rate":
+        top = limit or 1.0
+        colours, scale, ticks = "Blues", Normalize(0, top), [0, top / 2, top]
     else:
         colours, scale, ticks = "RdBu", SymLogNorm(1, 0.5, -30, 30), [-30, -5, -1, 0, 1, 5, 30]
-    squares = ax.pcolormesh(grid.to_numpy(float, na_value=np.nan), cmap=colours, norm=scale)
-    squares.set(edgecolor="white", linewidth=0.5)
-    bar = ax.figure.colorbar(squares, ax=ax, label=plain(label), ticks=ticks, format="%g")
-    bar.minorticks_off()
-    for axis, names in ((ax.xaxis, grid.columns), (ax.yaxis, grid.index)):
-        shown = np.arange(0, len(names), 1 + (len(names) - 1) // 16)
-        axis.set_ticks(shown + 0.5, [plain(names[place]) for place in shown])
+    bar = {"label": plain(label), "ticks": ticks, "format": "%g"}
+    down, across = (math.ceil(count / 16) for count in grid.shape)
+    labelled: dict[str, Any] = {"xticklabels": across, "yticklabels": down}
+    shaded(ax, grid, cmap=colours, norm=scale, cbar=True, cbar_kws=bar, **labelled)
+    ax.invert_yaxis()
     ax.set(xlabel="K/V head" if columns == "head" else plain(columns), ylabel=plain(rows))
-    ax.tick_params(length=0)
 
 # %% ../../nbs/05_study/40_style.ipynb #naming
 def _naming(table: pd.DataFrame, keys: Sequence[str]) -> list[str]:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['InputError', 'NotApplicable', 'parse_yaml', 'read_yaml', 'data_path', 'progress', 'versions', 'atomic', 'write_text',
-           'own_files', 'check_free', 'holding', 'settle', 'replacing', 'discard']
+           'writing', 'own_files', 'check_free', 'holding', 'settle', 'replacing', 'discard']
 
 # %% ../nbs/01_base/05_basics.ipynb #imports
 import glob
@@ -126,6 +126,16 @@ def write_text(text: str, path: Path) -> None:
     """Write UTF-8 text, and make sure that it has reached the disk."""
     with atomic(path) as scratch:
         scratch.write_bytes(text.encode())
+
+# %% ../nbs/01_base/05_basics.ipynb #writing
+@contextmanager
+def writing(failure: type[Exception]) -> Iterator[None]:
+    """Turn a library's own error for a write that failed into an `OSError`."""
+    try:
+        yield
+    except failure as error:
+        cause = error.__context__
+        raise (cause if isinstance(cause, OSError) else OSError(str(error))) from None
 
 # %% ../nbs/01_base/05_basics.ipynb #vouched
 _STUDY_TABLES = (

@@ -2,6 +2,7 @@
 
 import json
 import random
+import resource
 import shutil
 import signal
 import subprocess
@@ -192,6 +193,7 @@ def test_another_recipe_overwrites_only_when_told_to(tmp_path):
         ({"tasks": ["bals"]}, "balls"),
         ({"earlier_stages": 0.3}, "needs objective: coconut"),
         ({"objective": "pause", "step_weight": 1}, "neither pause nor coconut"),
+        ({"tasks": ["hops[depth=1]"], "step_weight": 1}, "these problems have only one"),
         ({"tasks": ["balls", "books[holdout=0]"]}, "trained on all"),
         ({"objective": "coconut", "standardize": True}, "needs a new projection"),
         ({"tasks": [get_task("balls")]}, "module:name"),
@@ -296,6 +298,68 @@ def test_a_run_of_the_release_is_recognised_by_its_recipe(tmp_path):
     with pytest.raises(InputError, match="differs in its model"):
         train("tiny-natural", tmp_path, model={})
     assert files(tmp_path) == before
+
+
+def test_the_step_head_leaves_out_the_last_step_unless_told():
+    for told, names in [({}, ["P"]), ({"teach_last_step": True}, ["P", "answer"])]:
+        run = training._Run(read_recipe(SMALL, step_weight=1, **told), "cpu")
+        results = {str(p.values[name]) for p in run.data.sample for name in names}
+        assert run.head.classes.keys() == results and run.head.last_step == bool(told)
+
+
+@pytest.mark.parametrize("finished", [False, True])
+@pytest.mark.parametrize("step_weight", [0, 1])
+def test_a_run_from_before_teach_last_step_taught_it(tmp_path, finished, step_weight):
+    lessons = [{"patch": {"segment": "latent"}, "transfer": 1.0}]
+    recipe = SMALL | {"updates": 1, "step_weight": step_weight, "interchange": lessons}
+    train(recipe, tmp_path, teach_last_step=True)
+    (tmp_path / ".scit-files.json").unlink()
+    about = json.loads((tmp_path / "scit.json").read_text())
+    stored = about["record"]["recipe"]
+    del stored["teach_last_step"], stored["losses"]
+    stored["interchange"] = lessons
+    (tmp_path / "scit.json").write_text(json.dumps(about))
+    if not finished:
+        for name in ("scit.json", "model.safetensors", "tokenizer.json"):
+            (tmp_path / name).unlink()
+        begun = stored | {"inputs": about["record"]["inputs"]}
+        (tmp_path / "recipe.json").write_text(json.dumps(begun))
+    if step_weight:
+        with pytest.raises(InputError, match="Set teach_last_step: true"):
+            train(recipe, tmp_path)
+    assert len(train(recipe, tmp_path, teach_last_step=bool(step_weight))) == 1
+
+
+def test_latents_that_die_are_logged_and_reported(tmp_path, monkeypatch, caplog):
+    update = training._Run.update
+
+    def killing(run, number):
+        terms = update(run, number)
+        if number >= 2:
+            torch.nn.init.zeros_(run.model.projection[1].weight)
+        return terms
+
+    monkeypatch.setattr(training._Run, "update", killing)
+    monkeypatch.setattr(training, "_FIRST_UPDATES", 1)
+    log = train(SHORT, tmp_path / "dying", init="tiny-chain", tasks="chain", updates=8)
+    assert log["latent_spread"].gt(0.05).tolist() == [True, False, False, False]
+    assert [message.partition(":")[0] for message in caplog.messages] == ["Update 4", "Update 8"]
+    assert "do not depend on the problem" in caplog.text
+    caplog.clear()
+    assert train(SMALL, tmp_path / "pause", objective="pause", updates=1)["latent_spread"][0] == 0
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("room", [20_000, 100_000])  # too little for the weights; for the moments
+def test_a_write_that_fails_is_one_line_and_the_run_resumes(tmp_path, room):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(InputError, match="Cannot write to .*File too large.*Make room"):
+            train(SMALL, tmp_path, keep_every=2, updates=2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert train(SMALL, tmp_path, keep_every=2, updates=2)["update"].tolist() == [2]
 
 
 def test_earlier_stages_are_mixed_in_at_their_share():

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor
 
 from .domain import Array, answers
@@ -82,7 +82,7 @@ def _store(runs: Sequence[Run], kind: str, tensors: dict[str, Tensor]) -> None:
     for member, run in enumerate(runs):
         with atomic(run.path(kind)) as scratch:
             own = {key: value[member].cpu().contiguous() for key, value in tensors.items()}
-            save_file(own, scratch)
+            scratch.write_bytes(save(own))
 
 # %% ../../nbs/addition/30_runs.ipynb #each
 def on_every_core(

@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from ..basics import InputError, replacing, settle
+from ..basics import InputError, replacing, settle, writing
 from scit.checkpoints.building import (
     Base,
     base_in,
@@ -147,7 +148,8 @@ def save(
     ) as new:
         (new / "scit.json").write_text(json.dumps(about, indent=1) + "\n", encoding="utf-8")
         plain = {name: t.detach().to("cpu", dtype).contiguous() for name, t in tensors.items()}
-        save_file(plain, new / "model.safetensors")
+        with writing(SafetensorError):
+            save_file(plain, new / "model.safetensors")
         (new / "model.safetensors").chmod((new / "scit.json").stat().st_mode)  # else owner only
         if "config" in about:
             (new / "tokenizer.json").write_text(model.tokenizer.to_str(), encoding="utf-8")

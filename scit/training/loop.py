@@ -7,6 +7,7 @@ __all__ = ['train']
 
 # %% ../../nbs/08_training/20_training.ipynb #imports
 import copy
+import logging
 import random
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -19,15 +20,18 @@ import torch
 from torch import Tensor
 
 from ..accuracy import answers
-from ..basics import InputError, holding, own_files, progress, replacing, versions
+from ..basics import InputError, holding, own_files, progress, replacing, versions, writing
 from ..checkpoints import choose_device
 from ..checkpoints.folders import save
 from ..models import LatentModel
+from ..models.backbones import Backbone
 from ..models.rollout import rollout
-from ..models.steps import Settled
+from ..models.steps import Pause, Settled
 from ..patching import Patch
+from ..study.spread import latent_spread, spread_words
 from .objectives import StepHead, Taught, losses, mixture
 from .optimizers import learning_rate, make_optimizers, stage
+from .own_losses import LossError, own_losses
 from scit.training.preparation import (
     UNFINISHED,
     Data,
@@ -47,14 +51,21 @@ from .recipes import Recipe, read_recipe
 # %% ../../nbs/08_training/20_training.ipynb #run
 class _Run:
     def __init__(self, recipe: Recipe, device: str | torch.device) -> None:
+        self.recipe = recipe
+        self.log: list[dict[str, float]] = []
         torch.manual_seed(recipe.seed)
-        self.recipe, self.data, self.log = recipe, training_data(recipe), list[dict[str, float]]()
+        self.own = own_losses(recipe.losses)
+        torch.manual_seed(recipe.seed)
+        self.data = training_data(recipe)
         self.model = model = starting_model(recipe, self.data)
         check_recipe(recipe, model, self.data)
         _all_lessons(recipe, self.data)  # refuses a lesson that brings an unknown input
         self.held_out = held_out(self.data, model, recipe.evaluate_on)
-        self.identity, simcot = identity(recipe, self.data, model), recipe.objective == "simcot"
-        self.decoder = copy.deepcopy(model.lm).requires_grad_(True) if simcot else None
+        self.identity = identity(recipe, self.data, model, self.own)
+
+        self.decoder = None
+        if recipe.objective == "simcot":
+            self.decoder = copy.deepcopy(model.lm).requires_grad_(True)
         self.head = None
         if recipe.step_weight:
             self.head = StepHead(model.width, self.data.sample, recipe.teach_last_step)
@@ -62,26 +73,41 @@ class _Run:
             standardize(model, self.data.sample)
         self.lora = adapt(recipe, model)
         self.dropouts = [m for name, m in model.lm.named_modules() if "lora_dropout" in name]
-        parts = [m for m in (model.lm, model.projection, self.decoder, self.head) if m is not None]
-        trained = torch.nn.ModuleList(parts).eval().to(device)
+
+        parts = [model.lm, model.projection, self.decoder, self.head]
+        parts += [term.function for term in self.own]
+        modules = [part for part in parts if isinstance(part, torch.nn.Module)]
+        trained = torch.nn.ModuleList(modules).eval().to(device)
         self.weights = [weight for weight in trained.parameters() if weight.requires_grad]
         self.optimizers = make_optimizers(recipe, model, self.weights)
 
     def update(self, update: int) -> dict[str, float]:
+        """Take one step, and return its loss terms."""
         recipe, steps = self.recipe, self.model.steps
         if stage(recipe, steps, update) != stage(recipe, steps, max(update - 1, 0)):
             for optimizer in self.optimizers:
                 optimizer.state.clear()
         terms = _terms(self, update)
-        weighted = [getattr(recipe, f"{name}_weight", 1) * term for name, term in terms.items()]
-        torch.stack(weighted).sum().backward()
-        if not torch.nn.utils.clip_grad_norm_(self.weights, recipe.clip).isfinite():
-            raise InputError(f"Training diverged at update {update}; lower learning_rate.")
+        _backward(self, terms, update)
         for optimizer in self.optimizers:
             optimizer.param_groups[0]["lr"] = learning_rate(recipe, update)
             optimizer.step()
             optimizer.zero_grad()
         return {name: term.item() for name, term in terms.items()}
+
+# %% ../../nbs/08_training/20_training.ipynb #backward
+def _backward(run: _Run, terms: dict[str, Tensor], update: int) -> None:
+    weights = {name: getattr(run.recipe, f"{name}_weight", 1) for name in terms}
+    weights |= {term.name: term.weight for term in run.own}
+    only_logged = [term.name for term in run.own if not term.weight]
+    weighted = [weights[name] * term for name, term in terms.items() if name not in only_logged]
+    torch.stack(weighted).sum().backward()
+    if torch.nn.utils.clip_grad_norm_(run.weights, run.recipe.clip).isfinite():
+        return
+    diverged = f"Training diverged at update {update + 1}; lower learning_rate"
+    if run.own:
+        raise LossError(f"{diverged}, or check the gradient of {', '.join(run.recipe.losses)}.")
+    raise InputError(f"{diverged}.")
 
 # %% ../../nbs/08_training/20_training.ipynb #lessons
 def _all_lessons(recipe: Recipe, data: Data) -> list[Taught]:
@@ -117,12 +143,12 @@ def _at_stage(run: _Run, replaced: int | None) -> LatentModel:
     return replace(run.model, steps=replaced * run.recipe.latents_per_stage)
 
 # %% ../../nbs/08_training/20_training.ipynb #terms
-def _terms(run: _Run, update: int) -> dict[str, Tensor]:
+def _terms(run: _Run, update: int, last_stage: bool = False) -> dict[str, Tensor]:
     recipe, rng = run.recipe, random.Random(f"{run.recipe.seed} {update}")
     torch.manual_seed(rng.getrandbits(62))
     for dropout in run.dropouts:
         dropout.train()
-    replaced = _stage_taught(recipe, run.model.steps, update, rng)
+    replaced = None if last_stage else _stage_taught(recipe, run.model.steps, update, rng)
     model, source_steps = _at_stage(run, replaced), None
     if recipe.minimum_steps:
         steps, source_steps = rng.choices(range(recipe.minimum_steps, model.steps + 1), k=2)
@@ -139,7 +165,20 @@ def _terms(run: _Run, update: int) -> dict[str, Tensor]:
             source_steps=source_steps,
             lessons=lessons,
             with_teacher=bool(recipe.teacher_weight or recipe.distill_weight),
+            own=run.own,
+            update=update,
         )
+
+# %% ../../nbs/08_training/20_training.ipynb #try
+def _try_own_terms(run: _Run) -> None:
+    terms = _terms(run, 0, last_stage=True) if run.own else {}
+    for term in run.own:
+        if term.weight and not terms[term.name].requires_grad:
+            logging.getLogger("scit").warning(
+                "The loss %s has no gradient on the first batch, so it teaches nothing there. "
+                "Compute it with torch from the batch's tensors, or give it the weight 0.",
+                term.spec,
+            )
 
 # %% ../../nbs/08_training/20_training.ipynb #snapshot
 def _snapshot(run: _Run, done: int) -> LatentModel:
@@ -153,30 +192,68 @@ def _snapshot(run: _Run, done: int) -> LatentModel:
     movement = Settled.movement(latents[:, minimum - 2 : model.steps - 1])
     return replace(model, stop=Settled(movement.median().item(), minimum))
 
+# %% ../../nbs/08_training/20_training.ipynb #spread
+def _spread(model: LatentModel, prompts: Sequence[str], batch_size: int) -> float:
+    backbone = Backbone(model.lm, frozen=False)
+    fixed = replace(model, stop=None)  # so that every batch has the same number of steps
+    starts = range(0, len(prompts), batch_size)
+    states = [rollout(fixed, prompts[start : start + batch_size], backbone) for start in starts]
+    latents = torch.cat([state.latents for state in states])
+    return latent_spread(latents, torch.cat([state.stops for state in states]))
+
+# %% ../../nbs/08_training/20_training.ipynb #report
+_FIRST_UPDATES = 100
+
+
+def _report_spread(run: _Run) -> None:
+    judged = [row for row in run.log if row["update"] >= _FIRST_UPDATES]
+    sentences = [spread_words(row.get("latent_spread", 1)) for row in judged]
+    if not (sentences and sentences[-1]) or isinstance(run.model.projection, Pause):
+        return
+    done = judged[-1]["update"]
+    said_already = len(sentences) > 1 and sentences[-2]
+    if done == run.recipe.updates or not said_already:
+        advice = 'See "When the latents die" in docs/training.md.'
+        logging.getLogger("scit").warning("Update %d: %s %s", done, sentences[-1], advice)
+
 # %% ../../nbs/08_training/20_training.ipynb #keep
-def _keep(run: _Run, done: int, folder: Path) -> None:
-    recipe, stored = run.recipe, dict(run.identity)
+def _accuracy(run: _Run, done: int) -> float:
+    return float(answers(_snapshot(run, done), run.held_out)["correct"].mean())
+
+
+def _keep(run: _Run, done: int, folder: Path, accuracy: float) -> None:
+    recipe = run.recipe
     unnamed = "a carrier, by its recipe" if recipe.interchange or recipe.blind else None
-    record = {"inputs": stored.pop("inputs"), "recipe": stored, "seed": recipe.seed}
-    record |= {
+    record = {
+        "inputs": run.identity["inputs"],
+        "recipe": {key: value for key, value in run.identity.items() if key != "inputs"},
+        "seed": recipe.seed,
         "updates": done,
         "planted": recipe.planted or unnamed or run.model.settings.get("planted"),
-        "held_out_accuracy": run.log[-1]["accuracy"],
+        "held_out_accuracy": accuracy,
         "versions": versions(),
     }
     save(_snapshot(run, done), folder, record, run.lora, getattr(torch, recipe.store_as))
 
 # %% ../../nbs/08_training/20_training.ipynb #evaluate
 def _evaluate(run: _Run, done: int, recent: Sequence[dict[str, float]], out: Path) -> None:
-    accuracy = float(answers(_snapshot(run, done), run.held_out)["correct"].mean())
-    run.log.append({"update": done, "accuracy": accuracy, **pd.DataFrame(recent).mean().to_dict()})
+    accuracy = _accuracy(run, done)
+    prompts = [problem.prompt for problem in run.held_out[:32]]
+    spread = _spread(_snapshot(run, done), prompts, run.recipe.batch_size)
+    means = pd.DataFrame(recent).mean().to_dict()
+    run.log.append({"update": done, "accuracy": accuracy, **means, "latent_spread": spread})
+    _report_spread(run)
     if done % run.recipe.keep_every == 0:
-        _keep(run, done, kept_folder(out, done))
-    weights = [weight.detach() for weight in run.weights]
-    moments = [optimizer.state_dict() for optimizer in run.optimizers]
+        _keep(run, done, kept_folder(out, done), accuracy)
+    state = {
+        "weights": [weight.detach() for weight in run.weights],
+        "moments": [optimizer.state_dict() for optimizer in run.optimizers],
+        "log": run.log,
+    }
     with replacing(out) as new:
         pd.DataFrame(run.log).to_csv(new / "log.csv", index=False, float_format="%.4f")
-        torch.save({"weights": weights, "moments": moments, "log": run.log}, new / "resume.pt")
+        with writing(RuntimeError), (new / "resume.pt").open("wb") as file:
+            torch.save(state, file)
 
 # %% ../../nbs/08_training/20_training.ipynb #resume
 def _resume(run: _Run, out: Path) -> int:
@@ -191,18 +268,30 @@ def _resume(run: _Run, out: Path) -> int:
     run.log = state["log"]
     return int(run.log[-1]["update"])
 
+# %% ../../nbs/08_training/20_training.ipynb #rescue
+def _update(run: _Run, update: int, out: Path) -> dict[str, float]:
+    try:
+        return run.update(update)
+    except LossError as error:
+        if not update:
+            raise
+        folder = kept_folder(out, update)
+        _keep(run, update, folder, _accuracy(run, update))
+        raise LossError(f"{error} The model before that update is in {folder}.") from error
+
 # %% ../../nbs/08_training/20_training.ipynb #loop
 def _loop(run: _Run, out: Path) -> None:
-    recipe, start, recent = run.recipe, _resume(run, out), list[dict[str, float]]()
-    last, pauses = recipe.updates, (recipe.evaluate_every, recipe.keep_every)
+    recipe = run.recipe
+    start, last = _resume(run, out), recipe.updates
+    recent: list[dict[str, float]] = []
     bar = progress(range(start + 1, last + 1), "training", initial=start, total=last)
     for done in bar:
-        recent.append(run.update(done - 1))
-        if done == last or any(done % every == 0 for every in pauses):
+        recent.append(_update(run, done - 1, out))
+        if done == last or done % recipe.evaluate_every == 0 or done % recipe.keep_every == 0:
             _evaluate(run, done, recent, out)
             bar.set_postfix(held_out=f"{run.log[-1]['accuracy']:.2f}", refresh=False)
             recent = []
-    _keep(run, last, out)
+    _keep(run, last, out, run.log[-1]["accuracy"])
 
 # %% ../../nbs/08_training/20_training.ipynb #train
 def train(
@@ -218,6 +307,7 @@ def train(
     seeded = [where] if torch.device(where).type == "cuda" else []
     with torch.random.fork_rng(seeded, device_type="cuda"), torch.enable_grad():
         run = _Run(recipe, where)
+        _try_own_terms(run)
         with holding(out, wait=False):
             if not claim(out, recipe, run.identity, overwrite):
                 _loop(run, out)

@@ -8,7 +8,8 @@ __all__ = ['Mixture', 'target_ids', 'distillation', 'decoder_slots', 'step_resul
 
 # %% ../../nbs/08_training/10_objectives.ipynb #imports
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from ..models.rollout import Branches, State, prefill, roll
 from ..pairs import Source
 from ..patching import Patch
 from ..templates import Problem, Task
+from .own_losses import Batch, OwnLoss
 
 # %% ../../nbs/08_training/10_objectives.ipynb #targets
 _IGNORE = -100
@@ -242,6 +244,30 @@ def _interchange_loss(batch: _Batch, lessons: Sequence[Taught], source_steps: in
     tokens = (tree.picks[0] >= 0).sum((0, 2))
     return -((weights.to(logp.device) * logp).sum(1) / tokens).sum(1).mean()
 
+# %% ../../nbs/08_training/10_objectives.ipynb #own
+@contextmanager
+def _step_inputs(model: LatentModel) -> Iterator[list[Tensor]]:
+    """A list that collects each [problem, width] that the latent step is given meanwhile."""
+    given: list[Tensor] = []
+    with model.projection.register_forward_pre_hook(lambda _, inputs: given.append(inputs[0])):
+        yield given
+
+
+def _own_term(
+    term: OwnLoss, batch: _Batch, hidden: Sequence[Tensor], states: Tensor, update: int
+) -> Tensor:
+    model = batch.model
+    given = Batch(
+        problems=tuple(batch.problems),
+        latents=batch.state.latents[:, : model.steps].to(torch.float32, copy=True),
+        hidden=torch.stack(list(hidden[: model.steps]), 1).float(),
+        answer_states=states.transpose(0, 1).to(torch.float32, copy=True),
+        model=model,
+        update=update,
+    )
+    with torch.autocast(model.device.type, enabled=False):
+        return term(given)
+
 # %% ../../nbs/08_training/10_objectives.ipynb #losses
 def losses(
     model: LatentModel,
@@ -254,11 +280,15 @@ def losses(
     source_steps: int | None = None,
     lessons: Sequence[Taught | tuple[Patch, float]] = (),
     with_teacher: bool = True,
+    own: Sequence[OwnLoss] = (),
+    update: int = 0,
 ) -> dict[str, Tensor]:
     """Each term of an objective, unweighted. A lesson's source stops after `source_steps`."""
     source_steps = source_steps or model.steps
     discarded = objective == "simcot" and any(len(p.steps) > model.steps + 1 for p in problems)
-    batch = _Batch(model, problems, max(model.steps - (not discarded), source_steps - 1))
+    passes = max(model.steps if discarded else model.steps - 1, source_steps - 1)
+    with _step_inputs(model) if own else nullcontext(list[Tensor]()) as hidden:
+        batch = _Batch(model, problems, passes)
     answer, states = batch.student(
         None if replaced is None else [p.steps[replaced:] for p in problems]
     )
@@ -274,4 +304,6 @@ def losses(
         terms["interchange"] = _interchange_loss(
             batch, [Taught(*one) for one in lessons], source_steps
         )
+    if model.steps:  # Coconut's first stage has no latents
+        terms |= {term.name: _own_term(term, batch, hidden, states, update) for term in own}
     return terms

@@ -39,8 +39,9 @@ from ..pairs.support import resolve_tasks, unseen_problems
 from ..pairs.tasks import get_task, task_source
 from ..patching import Patch, check_patch
 from ..templates import NEUTRAL_PREFIX, Problem, Task, Template
-from .objectives import target_ids
-from .recipes import Recipe, Shape
+from .objectives import target_ids, taught_results
+from .own_losses import OwnLoss
+from .recipes import Lesson, Recipe, Shape
 
 # %% ../../nbs/08_training/15_preparation.ipynb #data
 class Data(NamedTuple):
@@ -181,10 +182,20 @@ def check_recipe(recipe: Recipe, model: LatentModel, data: Data) -> None:
         raise InputError(f"steps ({model.steps}) must be a multiple of latents_per_stage.")
     if recipe.minimum_steps and recipe.minimum_steps >= model.steps:
         raise InputError(f"minimum_steps must be below steps ({model.steps}).")
-    if recipe.step_weight and not any(problem.steps for problem in data.sample):
-        raise InputError("step_weight needs problems with written steps, and these have none.")
+    if recipe.step_weight:
+        _check_step_head(recipe, data)
     if recipe.init or recipe.backbone:
         _check_lengths(model, data)
+
+# %% ../../nbs/08_training/15_preparation.ipynb #head
+def _check_step_head(recipe: Recipe, data: Data) -> None:
+    if not any(problem.steps for problem in data.sample):
+        raise InputError("step_weight needs problems with written steps, and these have none.")
+    if not any(taught_results(problem, recipe.teach_last_step) for problem in data.sample):
+        raise InputError(
+            "The step head reads every step but the last, and these problems have only one. "
+            "Remove step_weight, or set teach_last_step: true to teach a latent the answer."
+        )
 
 # %% ../../nbs/08_training/15_preparation.ipynb #lengths
 def _check_lengths(model: LatentModel, data: Data) -> None:
@@ -314,7 +325,9 @@ def _hash(*paths: Path) -> str:
     return digests[0] if len(digests) == 1 else hashlib.sha256(str(digests).encode()).hexdigest()
 
 # %% ../../nbs/08_training/15_preparation.ipynb #identity
-def identity(recipe: Recipe, data: Data, model: LatentModel) -> dict[str, Any]:
+def identity(
+    recipe: Recipe, data: Data, model: LatentModel, own: Sequence[OwnLoss] = ()
+) -> dict[str, Any]:
     """The recipe as it is stored, with `inputs`: what its names stood for."""
     problems = [(p.prompt, p.steps, p.answer) for p in data.sample[:512]]
     tasks = ascii([problems, *map(task_source, data.tasks)])
@@ -325,12 +338,17 @@ def identity(recipe: Recipe, data: Data, model: LatentModel) -> dict[str, Any]:
     elif recipe.backbone:
         weights = model.lm.config._commit_hash
     inputs = {"problems": hashlib.sha256(tasks.encode()).hexdigest(), "starting weights": weights}
+    inputs |= {f"code of {term.spec}": term.code for term in own}
     return _recorded(recipe) | {"inputs": inputs}
 
 # %% ../../nbs/08_training/15_preparation.ipynb #differences
 def _differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
     """The keys in which two runs differ."""
-    stored = Recipe().model_dump(mode="json") | stored
+    stored = Recipe(teach_last_step=True).model_dump(mode="json") | stored
+    lessons = map(Lesson.model_validate, stored["interchange"])
+    stored["interchange"] = [lesson.model_dump(mode="json") for lesson in lessons]
+    if not wanted["step_weight"]:
+        stored["teach_last_step"] = wanted["teach_last_step"]  # which has no effect
     if "inputs" not in stored:
         stored |= {"inputs": wanted["inputs"]}
         if not (stored["init"] or stored["backbone"]):
@@ -345,6 +363,20 @@ def _differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
 
 def _listed(tasks: Any) -> list[Any]:
     return [tasks] if isinstance(tasks, str) else list(tasks or ())
+
+# %% ../../nbs/08_training/15_preparation.ipynb #refuse
+def _check_same(out: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
+    keys = _differences(stored, wanted)
+    if keys == ["teach_last_step"] and "teach_last_step" not in stored:
+        raise InputError(
+            f"{out} holds a run whose step head was taught the last step, as it no longer is by "
+            "default. Set teach_last_step: true to go on with it, or choose a new folder."
+        )
+    if keys:
+        raise InputError(
+            f"{out} holds a run that differs in its {', '.join(keys)}; choose a new folder, "
+            "or pass --overwrite."
+        )
 
 # %% ../../nbs/08_training/15_preparation.ipynb #stored
 def _stored(out: Path) -> dict[str, Any] | None:
@@ -380,11 +412,8 @@ def kept_checkpoints(out: Path) -> dict[int, Path]:
 def claim(out: Path, recipe: Recipe, wanted: dict[str, Any], overwrite: bool) -> bool:
     """Make `out` this run's folder. True if the run is already finished."""
     stored = None if overwrite else _stored(out)
-    if stored and (keys := _differences(stored, wanted)):
-        raise InputError(
-            f"{out} holds a run that differs in its {', '.join(keys)}; choose a new folder, "
-            "or pass --overwrite."
-        )
+    if stored:
+        _check_same(out, stored, wanted)
     if stored and "scit.json" in own_files(out):
         return True
     if not (stored or overwrite) and (own_files(out).keys() & _FILES or kept_checkpoints(out)):

@@ -73,6 +73,22 @@ class Blindness(_Strict):
     to: tuple[Literal["prompt", "latent", "last_latent", "answer"], ...]
     but: tuple[tuple[NonNegativeInt, NonNegativeInt], ...] = ()
 
+# %% ../../nbs/08_training/05_recipes.ipynb #names
+_LOG_COLUMNS = ("update", "accuracy", "latent_spread")
+_TERMS = ("answer", "teacher", "distill", "decoder", "step", "interchange")
+
+
+def _loss_names(losses: dict[str, float]) -> dict[str, float]:
+    taken = {*_LOG_COLUMNS, *_TERMS}
+    for spec in losses:
+        module, _, name = spec.partition(":")
+        if not all(part.isidentifier() for part in (*module.split("."), name)):
+            raise ValueError(f"cannot read {spec!r}; for `smooth` in my.py, write my:smooth")
+        if name in taken:
+            raise ValueError(f"the log already has a column {name!r}; rename {spec}")
+        taken.add(name)
+    return losses
+
 # %% ../../nbs/08_training/05_recipes.ipynb #recipe
 Share = Annotated[float, Field(ge=0, le=1)]
 Objective = Literal["answer", "pause", "codi", "simcot", "coconut"]
@@ -108,6 +124,7 @@ class Recipe(_Strict):
     step_weight: NonNegativeFloat = 0.0
     teach_last_step: bool = False
     interchange_weight: NonNegativeFloat = 1.0
+    losses: Annotated[dict[str, float], AfterValidator(_loss_names)] = {}
     pause_per_step: bool = False
     latents_per_stage: PositiveInt = 2
     curriculum: Annotated[float, Field(ge=0, lt=1)] = 0.5
@@ -192,4 +209,7 @@ def read_recipe(recipe: str | Path | Recipe | dict[str, Any], **changes: Any) ->
                 "tasks",
                 "give names, and your own task as module:name; weights are above 0",
             )
-        raise InputError(f"{where}: {key}{': ' * bool(key)}{problem}.") from None
+        elif key == "losses" and first["type"] == "dict_type":
+            problem = 'give each term a weight, as in {"my:smooth": 0.1}'
+        place = f"{where}: {key}" if key else where
+        raise InputError(f"{place}: {problem}.") from None

@@ -18,12 +18,14 @@ from tiny_checkpoints import (
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from scit import make_pairs
 from scit.basics import InputError
 from scit.checkpoints import load
 from scit.checkpoints.wrapping import wrap
-from scit.engine import interchange
+from scit.engine import decode, interchange
+from scit.engine.scoring import Sampling
 from scit.pairs import Pair
-from scit.patching import Patch
+from scit.patching import CLEAN, Patch
 
 
 def scores(model, patch):
@@ -112,3 +114,17 @@ def test_bad_parts(lm):
         wrap(lm.model, byte_tokenizer())
     with pytest.raises(InputError, match="AutoTokenizer"):
         wrap(lm, "gpt2")
+
+
+@pytest.mark.parametrize("sampling", [None, Sampling(samples=1, top_k=1)])
+def test_the_prefix_is_fed_when_a_wrapped_model_decodes(sampling):
+    own = load("tiny-latent-tail")
+    pairs, text = make_pairs("balls", 4, model=own), own.format
+    wiring = {"steps": own.steps, "projection": own.projection, "end": text.end, "bos": False}
+    wiring |= {"opening": text.opening, "closing": text.closing, "max_tokens": 1}
+    fed, free = (
+        decode(wrap(own.lm, own.tokenizer, **wiring, feed_prefix=feed), pairs, [CLEAN], sampling)
+        for feed in (None, False)
+    )
+    assert list(fed["text"]) == [f"The answer is : {p.candidates['recipient']}" for p in pairs]
+    assert set(free["text"]) == {"The"}

@@ -28,13 +28,13 @@ from scit.checkpoints.building import (
     make_config,
     named_base,
     plan,
-    quiet_transformers,
     weights_of,
 )
 from .published import survey
 from .weights import Stored, Tensors, Weights, split, unwrapped
 from ..locations import Location, locate_backbone, weight_files
 from ..models import Blind, Format, LatentModel
+from ..models.architectures import quiet_transformers
 from ..models.steps import from_data, to_data
 from ..pairs.seen import stored_files
 

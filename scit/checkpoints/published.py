@@ -29,7 +29,7 @@ _LAYOUTS = {  # the backbone's name, the step's, and what only training needs
 }
 _SPARE = (
     r"\.((?:attn|attention)\.(?:masked_)?bias|rotary_emb\.inv_freq)$"
-    r"|\b(vision_tower|multi_modal_projector)\."
+    r"|\b(vision_tower|audio_tower|embed_vision|embed_audio|multi_modal_projector)\."
 )
 
 # %% ../../nbs/03_models/50_published.ipynb #contents
@@ -243,6 +243,7 @@ def _latent_sft(markers: _Markers) -> Format:
         prefix="\\boxed{",
         space="",
         scored_end=markers.spelled("}"),
+        max_tokens=128,
         ends=markers.base.ends,
     )
 

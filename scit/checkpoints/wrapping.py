@@ -17,7 +17,7 @@ from ..basics import InputError
 from .building import Base, baseline, end_ids, unpack_tokenizer
 from .instruct import Reasoning, check_latent, named_step, reasoner
 from ..models import Format, LatentModel
-from ..models.backbones import check_architecture
+from ..models.architectures import check_architecture
 from ..models.steps import OnToken, StopRule
 
 # %% ../../nbs/03_models/60_wrapping.ipynb #unwrap
@@ -118,6 +118,7 @@ def wrap(
     before: str | None = None,
     suffix: str | None = None,
     prefix: str | None = None,
+    feed_prefix: bool | None = None,
     space: str | None = None,
     end: Marker | None = None,
     bos: Marker | bool = True,
@@ -133,7 +134,9 @@ def wrap(
     """A latent model around `lm`, which is put in evaluation mode and otherwise left alone.
 
     The latent step is `latent` or `projection`. `before` and `suffix` are text around each
-    question; `prefix` and `space` come before the answer. `end` defaults to the tokenizer's.
+    question; `prefix` and `space` come before the answer. The prefix is also fed when the model
+    decodes; set `feed_prefix=False` for one that writes steps of its own before it.
+    `end` defaults to the tokenizer's.
     `bos` is a token, False for none, or True for whatever the tokenizer adds. The others are as
     for `load`.
     """
@@ -156,6 +159,9 @@ def wrap(
     base = Base("", lm.config, plain, start, last or 0, None, end_ids(lm.config), tokenizer)
     asked = None if latent is None else Reasoning(latent, steps, cue, temperature, template or {})
     model = _start(base, lm, closing is not None, style, asked)
+    if feed_prefix is None:
+        feed_prefix = style != "scratchpad" and (closing is not None or bool(prefix))
+    changes["feed_prefix"] = bool(feed_prefix)
     changes["opening"] = _ids(model, "opening", opening)
     changes["closing"] = _ids(
         model, "closing", model.format.closing if closing is None else closing

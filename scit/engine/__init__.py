@@ -58,7 +58,8 @@ from scit.engine.scoring import (
 from .store import Store, stack
 from .sweeps import Pass, Sweeper
 from ..models import LatentModel
-from ..models.backbones import Backbone, checked_backbone, own_scores
+from ..models.backbones import Backbone
+from ..models.checking import checked_backbone, own_scores
 from ..models.inspection import check_placement, fingerprint, modifications
 from ..models.rollout import State
 from ..pairs import Pair
@@ -450,7 +451,7 @@ def _gradients(
     sweeper: Sweeper, pairs: Sequence[Pair], patch: Patch, along: float, tokens: int
 ) -> NDArray[Any]:
     model, backbone = sweeper.model, _differentiable(sweeper)
-    found = np.zeros((2, len(pairs), model.layers, model.heads), dtype=np.float32)
+    found = np.zeros((2, len(pairs), model.calls, model.heads), dtype=np.float32)
     both = [[p.candidates["counterfactual"], p.candidates["recipient"]] for p in pairs]
 
     def read(one: Pass) -> None:

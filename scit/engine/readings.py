@@ -45,8 +45,8 @@ def check_recording(model: LatentModel, cases: Sequence[Prompts], what: Sequence
     if unknown := [name for name in what if name not in ARRAYS]:
         raise InputError(f"There is no array {unknown[0]!r}; choose from {', '.join(ARRAYS)}.")
     sizes = {"token": max(len(model.prompt_ids(case.get("recipient").text)) for case in cases)}
-    sizes |= {"latent": model.steps, "width": model.width, "depth": model.layers + 1}
-    sizes |= {"layer": model.layers, "head": model.heads, "channel": model.head_width}
+    sizes |= {"latent": model.steps, "width": model.width, "depth": model.calls + 1}
+    sizes |= {"layer": model.calls, "head": model.heads, "channel": model.head_width}
     size = 4 * len(cases) * sum(math.prod(map(sizes.__getitem__, ARRAYS[name])) for name in what)
     if 2 * size > free_memory(torch.device("cpu")):
         raise InputError(
@@ -59,7 +59,7 @@ def check_recording(model: LatentModel, cases: Sequence[Prompts], what: Sequence
 def record_pass(one: Pass, what: Sequence[str]) -> dict[int, dict[str, NDArray[Any]]]:
     """For each pair of a played pass, the arrays that are asked for, and its stop."""
     model, own = one.model, one.splice.recipient
-    depths, final = range(model.layers + 1), model.layers + 1
+    depths, final = range(model.calls + 1), model.calls + 1
     layers = [*depths] * any("residuals" in name for name in what) + [final] * ("hidden" in what)
     longest = int(own.prompt_lengths.max())
     recorder = Recorder(own, layers, longest + max(model.steps, int(own.stops.max())))
@@ -127,7 +127,7 @@ def gradients_pass(
 ) -> NDArray[Any]:
     """[attribution or gradient x value, pair, layer, K/V head]. `backbone` is not frozen."""
     model, state = one.model, one.splice.recipient
-    found = np.zeros((2, len(one.pairs), model.layers, model.heads), dtype=np.float32)
+    found = np.zeros((2, len(one.pairs), model.calls, model.heads), dtype=np.float32)
     after = patched_state(one.splice, one.plans[0].edits)
     point, patched = [*state.keys, *state.values], [*after.keys, *after.values]
     changes = {i: new - point[i] for i, new in enumerate(patched) if new is not point[i]}
@@ -135,17 +135,17 @@ def gradients_pass(
         return found
     for place, change in changes.items():
         point[place] = point[place].add(change, alpha=along).requires_grad_()
-    state = replace(state, keys=point[: model.layers], values=point[model.layers :])
+    state = replace(state, keys=point[: model.calls], values=point[model.calls :])
     splice = replace(one.splice, backbone=backbone, recipient=state)
     with torch.enable_grad():
-        plans = [one.plans[0]._replace(edits=(None,) * model.layers)]
+        plans = [one.plans[0]._replace(edits=(None,) * model.calls)]
         scores = score(resume(model, splice, plans, one.go_on), AnswerTree(model, answers))[0]
         margin = (scores[:, 0] - scores[:, 1]).sum()
         slopes = torch.autograd.grad(margin, [point[place] for place in changes])
     for (place, change), slope in zip(changes.items(), slopes, strict=True):
         size = (slope * point[place].detach()).abs_().masked_fill_(change == 0, 0)
         sums = [part.sum((2, 3), dtype=torch.float32) for part in (slope * change, size)]
-        found[:, :, place % model.layers] += torch.stack(sums).cpu().numpy()
+        found[:, :, place % model.calls] += torch.stack(sums).cpu().numpy()
     return found
 
 # %% ../../nbs/04_engine/28_readings.ipynb #attention

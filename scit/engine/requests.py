@@ -71,7 +71,7 @@ def source_of(patch: Patch) -> str:
 # %% ../../nbs/04_engine/22_requests.ipynb #direction
 def _check_direction(model: LatentModel, part: Patch, pairs: int) -> None:
     entry = part.segment and part.component != "residual"
-    shape = (model.layers, model.heads, model.head_width) if entry else (model.width,)
+    shape = (model.calls, model.heads, model.head_width) if entry else (model.width,)
     if part.direction and tuple(part.direction.array.shape) not in (shape, (pairs, *shape)):
         raise InputError(f"This direction must have the shape {shape} or {(pairs, *shape)}.")
 
@@ -106,7 +106,9 @@ def check_sweep(
             _check_direction(model, part, len(pairs))
             name, prompt = source_name(part), part.segment in ("prompt", "full")
             needs[name, prompt, part.field, part.tokens] = name, part if prompt else None
-    room = model.context - model.steps - len(model.format.closing) - tokens
+    room = (
+        model.context - model.steps - max(len(model.format.closing) + tokens, len(model.fed_ids()))
+    )
     for index, pair in enumerate(pairs):
         try:
             _check_pair(model, pair, needs.values(), room)
@@ -162,7 +164,7 @@ class Budget:
 
 def entry_bytes(model: LatentModel) -> int:
     """The size of one position's keys and values."""
-    return 2 * model.layers * model.heads * model.head_width * model.lm.dtype.itemsize
+    return 2 * model.calls * model.heads * model.head_width * model.lm.dtype.itemsize
 
 # %% ../../nbs/04_engine/22_requests.ipynb #candidates
 def candidates_for(pair: Pair, source: str) -> tuple[list[str], int]:

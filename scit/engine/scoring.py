@@ -219,13 +219,13 @@ def _limits(branches: Branches) -> list[int]:
     """How many tokens each row may write."""
     model = branches.model
     latents = sum(role != "answer" for role in branches.roles)
-    room = model.context - branches.state.lengths - latents - len(model.format.closing)
+    room = model.context - branches.state.lengths - latents - len(model.fed_ids())
     return (room + 1).clamp(1, model.format.max_tokens).tolist()
 
 # %% ../../nbs/04_engine/15_scoring.ipynb #follow
 def _follow(branches: Branches, tree: AnswerTree, best: Tensor) -> list[_Reply]:
     """Each branch's and row's reply, as far as the tree shows it."""
-    first, stops = len(branches.model.format.closing) - 1, branches.model.format.stops
+    first, stops = len(branches.model.fed_ids()) - 1, branches.model.format.stops
     limits, replies = _limits(branches), []
     for branch, rows in enumerate(best.tolist()):
         for row, likeliest in enumerate(rows):
@@ -285,7 +285,9 @@ def _finish(
             x = backbone.embed(tree.ids.new_tensor([[reply.ids[-1] for reply in live]]))[0]
             for reply, token in zip(live, choose(tape.feed(x, rows), live).tolist(), strict=True):
                 reply.ids.append(token)
-    return [reply.ids[:-1] if reply.ids[-1] in stops else reply.ids for reply in replies]
+    prefix = model.fed_ids()[len(model.format.closing) :]  # fed or written, it is in the reply
+    written = (reply.ids[:-1] if reply.ids[-1] in stops else reply.ids for reply in replies)
+    return [[*prefix, *ids] for ids in written]
 
 # %% ../../nbs/04_engine/15_scoring.ipynb #greedy
 def score_and_reply(
@@ -298,7 +300,7 @@ def score_and_reply(
         nothing = tree.ids.new_zeros(len(hidden), 0)
         return _read(branches.backbone, hidden.float(), nothing, text.banned)[1]
 
-    scores, best = _feed_tree(branches, tree, len(text.closing) - 1, text.banned)
+    scores, best = _feed_tree(branches, tree, len(branches.model.fed_ids()) - 1, text.banned)
     return scores, _finish(branches, tree, _follow(branches, tree, best), choose, most)
 
 # %% ../../nbs/04_engine/15_scoring.ipynb #sample
@@ -306,7 +308,7 @@ def sample_replies(
     branches: Branches, sampling: Sampling, uniforms: Tensor, most: int = 512
 ) -> list[list[int]]:
     """Sampled replies. `uniforms` is [branch, batch, token]."""
-    model, closing = branches.model, branches.model.format.closing
+    model = branches.model
 
     def choose(hidden: Tensor, replies: Sequence[_Reply]) -> Tensor:
         logits = branches.backbone.logits(hidden)
@@ -315,7 +317,7 @@ def sample_replies(
         at = np.array([(reply.branch, reply.row, len(reply.ids)) for reply in replies]).T
         return sampling.draw(logits, uniforms[at[0], at[1], at[2]])
 
-    tree = AnswerTree(model, [()] * uniforms.shape[1], closing)
+    tree = AnswerTree(model, [()] * uniforms.shape[1], model.fed_ids())
     hidden, limits = branches.write(tree.ids, tree.root, keep=True).flatten(0, 2), _limits(branches)
     replies = [_Reply(b, r, tree.root, [], limits[r]) for b, r in np.ndindex(uniforms.shape[:2])]
     for reply, token in zip(replies, choose(hidden, replies).tolist(), strict=True):

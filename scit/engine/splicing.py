@@ -111,7 +111,7 @@ def places_of(patch: Patch, entries: int) -> Places:
 def plan(patch: Patch, model: LatentModel, stop: int) -> Plan:
     """What a single patch does to rollouts of up to `stop` latents."""
     places, write = places_of(patch, patch.step_for(stop) - 1), write_of(patch)
-    edits: list[Edit | None] = [None] * model.layers
+    edits: list[Edit | None] = [None] * model.calls
     sites = patch.sites_in(model.layers, model.heads) if places.prompt or places.window else ()
     for layer, group in groupby(sites, key=lambda site: site[0]):
         edits[layer] = Edit(places, write, patch.component, tuple(head for _, head in group))
@@ -374,5 +374,5 @@ def resume(
         elif once and step == 1:
             branches.step()
         if once:
-            branches.numbers = [[0] * len(plans)] * model.layers
+            branches.numbers = [[0] * len(plans)] * model.calls
     return branches

@@ -91,7 +91,7 @@ _STREAMS: WeakKeyDictionary[State, dict[int, Tensor]] = WeakKeyDictionary()
 def _streams(model: LatentModel, backbone: Backbone, state: State) -> dict[int, Tensor]:
     """A finished state's residual stream, kept for as long as the state is."""
     if state not in _STREAMS:
-        recorder = Recorder(state, range(model.layers), state.keys[0].shape[2])
+        recorder = Recorder(state, range(model.calls), state.keys[0].shape[2])
         thinking = Thinking(model, backbone, copied(state))
         thinking.known[:, :-1] = True
         for row in range(len(state.stops)):

@@ -172,7 +172,7 @@ def mean_rollout(store: Store, prompts: Sequence[str], batch: int) -> Clean:
     """The average of the prompts' rollouts, fetched `batch` at a time."""
     model, steps, longest = store.model, store.model.steps, 0
     tail = max(len(model.prompt_ids(prompt)) for prompt in prompts)
-    shape = 2 * model.layers, model.heads, tail + steps, model.head_width
+    shape = 2 * model.calls, model.heads, tail + steps, model.head_width
     cache = torch.zeros(shape, device=model.device)
     latents = torch.zeros(steps + 1, model.width, device=model.device)
     slots, vectors = torch.zeros_like(cache[0, 0, :, :1]), torch.zeros_like(latents[:, :1])

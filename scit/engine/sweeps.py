@@ -122,7 +122,7 @@ class Pass(NamedTuple):
         if self.parts:
             plays = [Play(slice(0, len(self.pairs)), self.parts)]
             state = play(self.model, copied(self.splice.recipient), plays)
-            unedited = [[None] * self.model.layers] * copies
+            unedited = [[None] * self.model.calls] * copies
             return Branches(self.model, self.splice.backbone, state, None, unedited)
         plans = [one for one in self.plans for _ in range(copies)]
         return resume(self.model, self.splice, plans, self.go_on, self.once)

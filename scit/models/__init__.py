@@ -17,8 +17,10 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from ..basics import InputError
-from .backbones import Backbone, check_architecture, shape_of
+from .architectures import check_architecture, name_of
+from .backbones import Backbone
 from .inspection import content_hash, fingerprint, modifications
+from .layouts import Layout, layout_of
 from .steps import Moment, Pause, Soft, StopRule, Written, is_done, take_step, to_data
 from .steps import Settled as Settled
 from .steps import codi_projection as codi_projection
@@ -67,7 +69,10 @@ class LatentModel:
     loaded_with: Mapping[str, Any] = field(default_factory=dict)  # what `scit.load` was given
     before_answer: bool = False  # close each rollout just before it states its answer
     reasoning: Mapping[str, Sequence[int]] = field(default_factory=dict)  # given, by question
-    layers: int = field(init=False)
+    layout: Layout = field(init=False)
+    layers: int = field(init=False)  # the model's own blocks
+    calls: int = field(init=False)  # of blocks: the cache's layers, more than `layers` if it loops
+    loops: int = field(init=False)
     heads: int = field(init=False)  # K/V heads
     width: int = field(init=False)
     head_width: int = field(init=False)
@@ -75,7 +80,12 @@ class LatentModel:
 
     def __post_init__(self) -> None:
         _check(self)
-        vars(self).update(shape_of(self.lm.config))
+        layout = layout_of(self.lm)
+        shape = {
+            name: getattr(layout, name) for name in ("heads", "width", "head_width", "context")
+        }
+        vars(self).update(shape, layout=layout, loops=layout.loops)
+        vars(self).update(layers=layout.blocks, calls=len(layout.calls))
 
     @property
     def device(self) -> torch.device:
@@ -103,6 +113,10 @@ class LatentModel:
     def lead_ids(self) -> tuple[int, ...]:
         """What is forced between the last latent and a candidate."""
         return (*self.format.closing, *self.tokens(self.format.prefix))
+
+    def fed_ids(self) -> tuple[int, ...]:
+        """What is forced between the last latent and a reply that the model writes freely."""
+        return self.lead_ids() if self.format.feed_prefix else self.format.closing
 
     def answer_ids(self, answer: str) -> tuple[int, ...]:
         """The tokens that a candidate is scored on: a space, the answer, the end token."""
@@ -275,8 +289,9 @@ def _stop_name(stop: StopRule) -> str:
 def _describe(model: LatentModel) -> dict[str, Any]:
     described = {
         "name": model.name,
-        "architecture": model.lm.config.model_type,
+        "architecture": name_of(model.lm.config),
         "layers": model.layers,
+        "loops": model.loops if model.layout.looped else None,
         "kv_heads": model.heads,
         "width": model.width,
         "steps": model.steps,

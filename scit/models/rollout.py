@@ -92,6 +92,14 @@ def bands(model: LatentModel, lengths: Sequence[int]) -> list[tuple[slice, int]]
             found[-1] = slice(first, row + 1), longest
     return found
 
+# %% ../../nbs/03_models/25_rollout.ipynb #two-way
+def _prompt_bias(model: LatentModel, lengths: Sequence[int], slots: int) -> Tensor | None:
+    """[batch, 1, 1, slot] for prompts that are read both ways; None for causal ones."""
+    if not model.layout.two_way:
+        return None
+    ends = torch.tensor(lengths, device=model.device)[:, None, None, None]
+    return torch.where(torch.arange(slots, device=model.device) < ends, 0.0, -torch.inf)
+
 # %% ../../nbs/03_models/25_rollout.ipynb #prefill
 # From the layer, the stream [token, width], and each token's row and position, to the stream.
 Tap = Callable[[int, Tensor, NDArray[Any], NDArray[Any]], Tensor]
@@ -105,7 +113,7 @@ def prefill(
     tap: Tap | None = None,
 ) -> State:
     """Tokenized prompts, paused at step 1."""
-    walks, nodes = _prefixes(prompts, share=not tap)
+    walks, nodes = _prefixes(prompts, share=not (tap or model.layout.two_way))
     if len(nodes) > 256 and not tap:
         nodes += nodes[:1] * (-len(nodes) % 64)  # oneDNN compiles once per shape
     paths, (tokens, rows, positions) = torch.tensor(walks, device=model.device), np.array(nodes).T
@@ -114,6 +122,8 @@ def prefill(
     starts = np.cumsum([0, *(length for part, length in parts for _ in lengths[part])])
     homes = torch.as_tensor(starts[rows] + positions, device=model.device)
 
+    biases = [_prompt_bias(model, lengths[part], n) for part, n in parts]
+
     def spread(part: Tensor, paths: Tensor) -> Tensor:
         return part[0].index_select(0, paths.flatten()).unflatten(0, paths.shape).transpose(1, 2)
 
@@ -121,8 +131,8 @@ def prefill(
         keys.append(k := spread(k, paths).contiguous())
         values.append(v := spread(v, paths).contiguous())
         read = [
-            attention(spread(q, paths[part, :n]), k[part, :, :n], v[part, :, :n], None, rule)
-            for part, n in parts
+            attention(spread(q, paths[part, :n]), k[part, :, :n], v[part, :, :n], bias, rule)
+            for (part, n), bias in zip(parts, biases, strict=True)
         ]
         flat = [band.transpose(1, 2).flatten(2).flatten(0, 1) for band in read]
         return (torch.cat(flat) if flat[1:] else flat[0]).index_select(0, homes)[None]
@@ -133,7 +143,7 @@ def prefill(
     ids, places = (torch.tensor(part, device=model.device) for part in (tokens, positions))
     hidden = backbone.run(backbone.embed(ids[None]), places, route)[0]
     if tap:
-        hidden = tap(model.layers + 1, hidden, rows, positions)[paths[:, -1]]
+        hidden = tap(model.calls + 1, hidden, rows, positions)[paths[:, -1]]
     first = model.think(hidden, 1, questions, backbone.logits)[:, None]
     counts = torch.tensor(lengths, device=model.device)
     stops = torch.full_like(counts, model.steps)
@@ -148,11 +158,11 @@ def roles_at(model: LatentModel, state: State, slots: Tensor) -> Tensor:
 
 def _barred(model: LatentModel) -> Tensor:
     """A bias for [reader's role and read role, layer and K/V head]."""
-    barred = torch.zeros(len(ROLES), len(ROLES), model.layers, model.heads, dtype=torch.bool)
+    barred = torch.zeros(len(ROLES), len(ROLES), model.calls, model.heads, dtype=torch.bool)
     for rule in model.blind:
-        sites = torch.ones(model.layers, model.heads, dtype=torch.bool)
-        for site in rule.but:
-            sites[site] = False
+        sites = torch.ones(model.calls, model.heads, dtype=torch.bool)
+        for block, head in rule.but:
+            sites[model.layout.calls_of([block], None), head] = False
         barred[ROLES.index(rule.reader), [ROLES.index(role) for role in rule.to]] |= sites
     table = torch.where(barred, -torch.inf, 0.0).flatten(2).flatten(0, 1)
     return F.pad(table, (0, 0, 0, 1)).to(model.device)  # the last row is for a token and itself
@@ -171,7 +181,7 @@ class Sight:
             kinds = (readers[:, :, None] * len(ROLES) + read[:, None]).where(
                 distance != 0, len(ROLES) ** 2
             )
-            sites = F.embedding(kinds, _barred(model)).unflatten(-1, (model.layers, -1))
+            sites = F.embedding(kinds, _barred(model)).unflatten(-1, (model.calls, -1))
             self.blind = sites.permute(3, 0, 4, 1, 2)
 
     def __call__(self, layer: int, window: int | None) -> Tensor:
@@ -214,9 +224,10 @@ def _attend(
     `q` is [batch, K/V head, branch, group, token, channel].
     `own` is [batch, K/V head, branch, slot, channel]; `stored` has no branch axis.
     """
-    q, shape, slots = q.contiguous() * rule.scale, q.shape[2:5], stored[0].shape[2]
-    to_stored = (q.flatten(2, 4) @ stored[0].mT).unflatten(2, shape)
-    to_own = (q.flatten(3, 4) @ own[0].mT).unflatten(3, shape[1:])
+    shape, slots = q.shape[2:5], stored[0].shape[2]
+    exact = q.contiguous().float() * rule.scale  # sixteen bits would round the scores together
+    to_stored = (exact.flatten(2, 4) @ stored[0].float().mT).unflatten(2, shape)
+    to_own = (exact.flatten(3, 4) @ own[0].float().mT).unflatten(3, shape[1:])
     scores = torch.cat([to_stored, to_own], -1)
     if rule.cap:
         scores = torch.tanh(scores / rule.cap) * rule.cap
@@ -239,7 +250,7 @@ class Branches:
         rewrite: Callable[[int, Hashable], Entries] | None = None,
     ) -> None:
         """`hidden` holds each branch's waiting latent; None if the answer follows at once."""
-        edits = edits or [[None] * model.layers] * (len(hidden) if hidden else 1)
+        edits = edits or [[None] * model.calls] * (len(hidden) if hidden else 1)
         self.model, self.backbone, self.state, self.rewrite = model, backbone, state, rewrite
         self.edits = list(dict.fromkeys([None, *(edit for branch in edits for edit in branch)]))
         numbers = {edit: number for number, edit in enumerate(self.edits)}

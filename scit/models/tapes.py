@@ -130,7 +130,7 @@ class Tape:
             return self.backbone.run(x[None], index[1], Route(attend, keep=keep))[0]
         route = Route(attend, tap=lambda layer, x: tap(layer, x[0], rows, places)[None])
         hidden = self.backbone.run(x[None], index[1], route)[0]
-        return tap(self.model.layers + 1, hidden, rows, places)[last]
+        return tap(self.model.calls + 1, hidden, rows, places)[last]
 
 # %% ../../nbs/03_models/26_tapes.ipynb #blocks
 def _blocks(tape: Tape, counts: NDArray[Any]) -> tuple[list[_Block], Tensor, NDArray[Any]]:

@@ -35,6 +35,7 @@ class Format:
     space: str = " "  # between the prefix and the answer
     ends: tuple[int, ...] = ()  # other ids at which decoding stops
     scored_end: tuple[int, ...] = ()  # scored after a candidate, in place of `end`
+    feed_prefix: bool = False  # in decoding; otherwise the model writes its prefix itself
 
     @property
     def stops(self) -> tuple[int, ...]:

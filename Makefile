@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
 
-.PHONY: run test lab export outputs bench site findings simcot-model
+.PHONY: run test lab export outputs bench site findings
 
 run: $(READY)  ## A verdict on the bundled model; pass options as ARGS="--full"
 	@$(BIN)/scit run $(ARGS)
@@ -35,11 +35,8 @@ bench: $(READY)  ## The figures of docs/performance.md; needs an idle machine
 calibration := calibration errors_by_n
 mechanism := claims
 depth := mechanism carrier_split
-gpt2 := verdicts beside_paper $(addprefix battery_tables_,truncation fields layer_blocks pareto)
-gpt2-simcot := verdicts beside_paper
-training-path := verdicts localization trace log
 carrier-map := verdicts carrier_split localization controls reach first_log
-STUDIES ?= calibration mechanism depth gpt2 gpt2-simcot gpt2-chain training-path carrier-map convergence
+STUDIES ?= calibration mechanism depth gpt2-chain carrier-map convergence
 
 findings: $(STUDIES:%=findings-%)  ## Rerun studies, resumably: make findings STUDIES=calibration
 
@@ -47,12 +44,7 @@ findings-%: $(READY)
 	$(BIN)/scit grid $* --out outputs/$*
 	mkdir -p outputs/findings/$*
 	cp $(patsubst %,outputs/$*/tables/%.csv,$($*)) outputs/findings/$*/
-	$(MAKE) outputs NBS=nbs/findings/$(*:-simcot=).ipynb
-
-findings-gpt2-simcot: simcot-model
-
-simcot-model: $(READY)
-	$(BIN)/scit train simcot-gpt2-arithmetic --out outputs/models/simcot-gpt2-arithmetic
+	$(MAKE) outputs NBS=nbs/findings/$*.ipynb
 
 findings-gpt2-chain: $(READY)
 	set -e; for name in gpt2-chain gpt2-tally; do out=outputs/$$name; \

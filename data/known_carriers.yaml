@@ -2,7 +2,7 @@
 # that is not listed was not planted, and is not compared. `tests` says how the model is examined:
 #   plain   on its own tasks, under the paper's gate
 #   solved  on its own tasks, keeping the pairs that it solves
-#   few     as solved, but for an eighth as many pairs, since the search for them will run to its end
+#   few     as solved, but for a quarter as many pairs, since the search for them will run to its end
 #   wide    as solved, but with numbers up to 30 where it was taught numbers up to 21
 #   guess   as solved, but asked for labels that it was never taught; there must be no call
 tiny-latent-tail: {segment: latent, needs_hidden: false, component: v, layers: [2], tests: [plain, wide]}

@@ -1,6 +1,6 @@
 # Planted against called: seventeen kinds of model, three training seeds each.
 notebook: calibration
-parameters: {n: 256}
+parameters: {n: 128}
 axes:
   recipe:
     - tiny-latent-tail

@@ -52,7 +52,7 @@ def errors_by_n(
     coarse = {name: planted[name] for name in planted.keys() - {"layers", "heads", "field"}}
     result, rng, found = digest(verdict.rows, verdict.about), np.random.default_rng(seed), []
     setting = replace(result.setting, proposals={})
-    for n in (16, 32, 64, 128, 256):
+    for n in (16, 32, 64, 128):
         for _ in range(draws):
             call = rule(_redrawn(result.evidence, n, rng), setting).call
             found.append({"n": n, "outcome": outcome(call, coarse), "borderline": call.borderline})
@@ -86,7 +86,7 @@ def _line(verdict: Verdict, fast: Verdict) -> dict[str, Any]:
     return line | {"quick_agrees": agrees, "quick_n": fast.about["n_used"]}
 
 # %% ../../nbs/08_training/25_calibration.ipynb #calibrate
-def calibrate(model: LatentModel, recipe: str, n: int = 256) -> dict[str, pd.DataFrame]:
+def calibrate(model: LatentModel, recipe: str, n: int = 128) -> dict[str, pd.DataFrame]:
     """Planted against called, for a model that was trained from `recipe`."""
     known = read_yaml(data_path("known_carriers.yaml"))
     if recipe not in known:
@@ -94,7 +94,7 @@ def calibrate(model: LatentModel, recipe: str, n: int = 256) -> dict[str, pd.Dat
     engine, lines, errors = Engine(model), [], []
     for test in known[recipe].pop("tests"):
         planted = {"segment": None} if test == "guess" else known[recipe]
-        size = max(n // 8, 16) if test == "few" else n
+        size = max(n // 4, 16) if test == "few" else n
         run = partial(diagnose, engine, tested_on(model, test), size, solved=test != "plain")
         verdict, fast = run(full=True, battery=False), run(quick=True)
         if failed := verdict.about["failed"]:

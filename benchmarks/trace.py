@@ -10,6 +10,7 @@ variable, in rotation, and the time is scaled up by the pairs left out. `all` ru
 
 import sys
 import time
+from functools import cache, partial
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,11 @@ from torch import Tensor
 from transformers import DynamicCache
 
 import scit
+from scit.engine import read_answer
 from scit.models import LatentModel
 from scit.pairs.support import unseen_problems
 from scit.questions.holding import counting, predictions
 from scit.questions.traces import SITE
-from scit.questions.trials import reader
 from scit.templates import Problem
 
 MODEL, TASK, N = Path(__file__).parents[1] / "data" / "codi-gpt2-arithmetic", "balls", 24
@@ -101,7 +102,8 @@ def main(everything: bool) -> None:
         donors.think()
     once, began = time.perf_counter() - began, time.perf_counter()
 
-    counts, cells, read = counting(pairs), traced.table.query("n > 0"), reader(model)
+    counts, cells = counting(pairs), traced.table.query("n > 0")
+    read = cache(partial(read_answer, model, expected=recipients[0].answer))
     place = cells.groupby(SITE, dropna=False, sort=False)
     turn = place.cumcount() == place.ngroup() % place["n"].transform("size")
     timed, rates, same = cells if everything else cells[turn], [], list[bool]()
@@ -109,7 +111,7 @@ def main(everything: bool) -> None:
     for cell in timed.itertuples():
         rows = list(pairs.index[counts[cell.variable]])
         replies = patched(recipients, donors, rows, cell)
-        said = pd.Series([read(text, recipients[0]) for text in replies], rows)
+        said = pd.Series([read(text) for text in replies], rows)
         own = scanned.merge(timed.loc[[cell.Index], SITE]).set_index("pair")["answer"]
         same += list(own[rows].fillna("") == said.fillna(""))
         hits = said == predictions(pairs)[cell.variable][rows]

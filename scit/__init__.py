@@ -1,6 +1,6 @@
 """How a latent reasoner uses its latents. Names load on first use, so importing is instant."""
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 from functools import partial
 from importlib import import_module

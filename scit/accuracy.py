@@ -6,6 +6,7 @@
 __all__ = ['held_out_problems', 'answers', 'accuracy', 'check_accuracy_out', 'save_accuracy']
 
 # %% ../nbs/05_study/35_accuracy.ipynb #imports
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -104,14 +105,27 @@ def accuracy(rows: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(found)
 
 # %% ../nbs/05_study/35_accuracy.ipynb #save
+def _identity(about: Mapping[str, Any]) -> dict[str, Any]:
+    """What must agree for two accuracy runs to be the same one."""
+    plain = json.loads(json.dumps(about, default=str))
+    request = plain.pop("request", {})
+    plain.pop("date", None)
+    if request:
+        plain |= request["settings"] | {"set of problems": request["data_hash"]}
+    return plain
+
+
 def check_accuracy_out(out: str | Path, about: Mapping[str, Any], overwrite: bool = False) -> None:
     """Refuse, before any long work, a folder that `save_accuracy` would refuse."""
     check_free(Path(out), ["accuracy.json", "accuracy.csv", "answers.jsonl"], overwrite)
-    if (index := Path(out, "accuracy.json")).exists() and not overwrite:
-        earlier, now = json.loads(index.read_bytes()), json.loads(json.dumps(about, default=str))
-        if other := [key for key in now if earlier.get(key) != now[key]]:
+    index = Path(out, "accuracy.json")
+    if overwrite or not index.exists():
+        return
+    earlier = _identity(json.loads(index.read_bytes()))
+    for key, value in _identity(about).items():
+        if earlier.get(key) != value:
             raise InputError(
-                f"{out} holds an accuracy run with another {other[0]}. Choose another folder, "
+                f"{out} holds an accuracy run with another {key}. Choose another folder, "
                 "or overwrite it."
             )
 
@@ -120,6 +134,8 @@ def save_accuracy(
     rows: pd.DataFrame, out: str | Path, about: Mapping[str, Any], overwrite: bool = False
 ) -> Path:
     """Write a table of `answers` to `out`. `about` says what was run: model, questions, seed."""
+    asked = rows[["prompt", "expected"]].to_json()
+    about = {**about, "questions_hash": hashlib.sha256(asked.encode()).hexdigest()}
     check_accuracy_out(out, about, overwrite)
     summary = accuracy(rows)
     index = {"format_version": 1, **about, "versions": versions()}

@@ -78,10 +78,9 @@ def difference_ranks(model: Model, pairs: Sequence[Pair]) -> pd.DataFrame:
     """The size and rank of the oracle-minus-recipient K/V difference in each segment."""
     engine, records = as_engine(model), []
     patches = {"latent tail": Patch(), "prompt prefix": Patch(segment="prompt")}
-    for segment, (places, reason) in zip(
-        patches, takers(engine, pairs, patches.values()).values(), strict=True
-    ):
-        able = [pairs[place] for place in places]
+    for segment, patch in patches.items():
+        taking = takers(engine, pairs, [patch])[patch]
+        able, reason = [pairs[place] for place in taking.places], taking.reason
         found = _spectra(engine, able, patches[segment])
         for name in ("norm", "stable rank", "effective rank"):
             row: dict[str, Any] = {"n": 0, "note": reason or "The latent tail is empty."}

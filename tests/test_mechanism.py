@@ -16,7 +16,7 @@ from scit.pairs.support import unseen_problems
 from scit.plots.mechanism import exhibits
 from scit.questions.ablations import usage
 from scit.questions.closeups import close_up
-from scit.questions.holding import counting, holdings
+from scit.questions.holding import Floor, counting, holdings
 from scit.questions.needs import REPLACEMENTS, TARGETS, judge_needs, replacement_table
 from scit.questions.tracing import trace
 from scit.templates import Problem
@@ -47,12 +47,11 @@ def test_zeros_that_break_a_model_do_not_decide():
     assert "does hurt, but that alone does not count" in " ".join(used.explain())
 
 
-def test_a_weak_model_is_sent_to_solved_pairs_which_find_it():
+def test_a_weak_model_is_traced_on_solved_pairs_unless_told_not_to():
     engine = scit.Engine(wire(KNOWN["weak"].wiring))
-    plain = trace(engine, mix_chain, n=64, details=False)
-    assert plain.found.empty and plain.summary().command.endswith("solved=True)")
-    assert "Not found in any latent, with the best rate: v" in " ".join(plain.explain())
-    solved = trace(engine, mix_chain, n=64, solved=True, details=False)
+    plain = trace(engine, mix_chain, n=64, solved=False, details=False)
+    assert plain.reason == "weak" and "solved=True" in plain.summary().command
+    solved = trace(engine, mix_chain, n=64, details=False)
     assert solved.headline == "v1 is held in h1; v2 in h2; v3 in h3 and entry 3"
     assert solved.about["selection"]["low"] < 4 / 7 < solved.about["selection"]["high"]
 
@@ -159,7 +158,7 @@ def test_noise_is_never_named():
     site, pair = np.indices((300, 320)).reshape(2, -1)
     said = rng.integers(0, 2, len(site)).astype(str)
     rows = pd.DataFrame({"site": site, "pair": pair, "answer": said})
-    assert not holdings(rows, pairs, ["site"], 0.8)["found"].any()
+    assert not holdings(rows, pairs, ["site"], Floor(0.8))["found"].any()
 
 
 def test_a_reshuffle_of_errors_is_rarely_called_a_need():

@@ -191,8 +191,10 @@ def test_the_gate_says_what_solved_would_keep_and_solved_keeps_it():
     kept = selected.about["selection"]["kept"]
     assert f"about {kept} of these 100 pairs" in below.remedy and 36 <= kept <= 44
     assert below.summary().command == "scit.diagnose(model, pairs, solved=True)"
-    typed = replace(below, about=below.about | {"arguments": ["--pairs", "my file"]})
-    assert shlex.split(typed.summary().command)[2:] == ["--pairs", "my file", "--solved"]
+    request = below.about["request"] | {"subject": {"pairs": "my file"}}
+    typed = replace(below, about=below.about | {"request": request})
+    assert shlex.split(typed.summary().command)[4:] == ["--pairs", "my file", "--solved"]
+    assert selected.solvable == kept / 100
     assert call(selected) == LATENT and selected.about["selection"]["tried"] == 100
     assert selected.competence == below.checks[0].value < 0.5
     first = selected.explain()[0]
@@ -304,7 +306,7 @@ def test_advice_is_a_command_only_where_that_would_run_the_same_thing():
     mine = Experiment("mine", EXPERIMENTS["segments"].function, EXPERIMENTS["segments"].chart)
 
     def advice(model, task="balls", **options):
-        return scit.diagnose(model, task, 4, battery=False, **options).summary().command
+        return scit.diagnose(model, task, 4, **options).summary().command
 
     command = "scit run --model tiny-latent-tail --task balls --n 128"
     assert advice(stock) == command

@@ -20,20 +20,20 @@ from matplotlib.figure import Figure
 from ..basics import InputError, NotApplicable, replacing, write_text
 from ..battery import Experiment, chosen, with_chart
 from ..battery.experiments import run_experiment
-from ..battery.selection import Sample, enlarged_pairs, fresh_pairs, offer
+from ..battery.selection import RunPairs, enlarged_pairs, start_pairs
 from ..checkpoints import load
 from ..controls import summarise_replies
 from ..engine import Engine, as_engine
 from ..engine.summaries import SEGMENTS, Model, measure, swapped, vary
 from ..models import LatentModel
-from ..pair_files import read_pairs
 from ..pairs import Pair
 from ..patching import CLEAN, HIDDEN, Patch, layer_groups
 from ..plots import plot
-from ..solution_graphs import graph_pairs
 from ..study.evidence import Estimate
-from ..study.gate import gate
+from ..study.gate import Thresholds, at_chance, chance_of, gate
+from ..study.sample import sample_of
 from ..study.style import chart, curves
+from ..study.subjects import read_subject
 from ..table_files import write_table
 
 # %% ../../nbs/10_grids/50_lab.ipynb #gate
@@ -47,10 +47,11 @@ def accuracies(engine: Engine, pairs: Sequence[Pair]) -> pd.DataFrame:
     return pd.concat(tables, ignore_index=True)[columns]
 
 # %% ../../nbs/10_grids/50_lab.ipynb #passes
-def passes(table: pd.DataFrame) -> bool:
-    """Whether both accuracies pass the verdict's own gate."""
+def passes(table: pd.DataFrame, chance: float = 0.25) -> bool:
+    """Whether both accuracies pass the verdict's gate, where a guess wins at this rate."""
+    limits = at_chance(Thresholds(), chance)
     rates = table[["rate", "low", "high", "n"]].itertuples(index=False)
-    return all(gate(Estimate(*rate)).passed for rate in rates)
+    return all(gate(Estimate(*rate), limits).passed for rate in rates)
 
 # %% ../../nbs/10_grids/50_lab.ipynb #region
 def region(
@@ -76,20 +77,15 @@ def _draw(
     n: int,
     seed: int,
     solved: bool,
-) -> Sample:
-    if pairs and problems:
-        raise InputError("Give pairs or problems, not both.")
-    subject: Any = read_pairs(pairs) if pairs else task
-    if problems and not (subject := graph_pairs(problems, seed, engine.model)[0]):
-        raise InputError(f"No pair can be made from {problems}.")
-    offered = offer(engine.model, subject, None if pairs and not solved else n, seed, solved=solved)
-    sample = Sample(engine, offered)
-    sample.grow(offered.n)
-    if not sample.pairs:
-        raise InputError(
-            f"The model solves none of the {len(sample.trials)} pairs that were tried."
-        )
-    return sample
+) -> RunPairs:
+    subject = read_subject(problems, pairs) if pairs or problems else task
+    sample = sample_of(engine, subject, None if pairs and not solved else n, seed)
+    run = start_pairs(sample, solved)
+    run.draw.grow(sample.n)
+    if not run.pairs:
+        tried = len(run.draw.tried)
+        raise InputError(f"The model solves none of the {tried} pairs that were tried.")
+    return run
 
 # %% ../../nbs/10_grids/50_lab.ipynb #lab
 class Lab:
@@ -111,18 +107,21 @@ class Lab:
         self.sample = _draw(self.engine, task, pairs, problems, n, seed, solved)
         self.task, self.pairs = None if pairs or problems else task, self.sample.pairs
         self.gate, self.tables = accuracies(self.engine, self.pairs), dict[str, pd.DataFrame]()
-        self.competent = self.sample.competent if solved else passes(self.gate)
+        self.competent = (
+            self.sample.competent if solved else passes(self.gate, chance_of(self.pairs))
+        )
         self.keep("gate", self.gate.assign(**_before_selection(self.sample)))
         if out:
-            about = self.sample.offered.about | {"selection": self.sample.selection}
+            about = self.sample.sample.provenance("verdict", {"solved": solved})
+            record = {**about, "solved": solved, "selection": self.sample.selection}
             with replacing(Path(out)) as stage:
-                write_text(json.dumps(about, indent=1), stage / "about.json")
+                write_text(json.dumps(record, indent=1), stage / "about.json")
 
     @cached_property
     def split(self) -> tuple[list[Pair], list[Pair]]:
-        """Pairs to choose on, and pairs to score: fresh ones of a task, or a third of a file's."""
-        fresh, third = fresh_pairs(self.sample, self.seed), len(self.pairs) // 3
-        return (fresh, self.pairs) if fresh else (self.pairs[:third], self.pairs[third:])
+        """Pairs to choose on, and pairs to score: no recipient is among both."""
+        split = self.sample.split
+        return split.choosing, [self.pairs[place] for place in split.confirming]
 
     def keep(self, name: str, table: pd.DataFrame) -> pd.DataFrame:
         """Save a table for `scit collect`. Returns its labels and rates, to be looked at."""
@@ -157,13 +156,13 @@ def _run(lab: Lab, one: Experiment, carrier: Patch, options: dict[str, Any]) -> 
     if "selection_pairs" in (one.on, *signature(one.resolved()).parameters):
         given["selection_pairs"], given["pairs"] = lab.split
     if one.on == "enlarged_pairs":
-        given[one.on] = enlarged_pairs(lab.sample, lab.seed, options.pop("candidates", 12))
+        given[one.on] = enlarged_pairs(lab.sample, options.pop("candidates", 12))
     return run_experiment(
         replace(one, options={**one.options, **options}), model=lab.engine, **given
     )
 
 
-def _before_selection(sample: Sample) -> dict[str, Any]:
+def _before_selection(sample: RunPairs) -> dict[str, Any]:
     seen = sample.selection
     return {"tried": seen["tried"], "accuracy_before": seen["accuracy"]} if seen else {}
 

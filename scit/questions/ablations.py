@@ -7,17 +7,17 @@ __all__ = ['replacing', 'blocks_of', 'usage_design', 'influence', 'usage']
 
 # %% ../../nbs/07_questions/14_ablations.ipynb #imports
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ..basics import InputError
 from ..engine import Engine, as_engine
+from ..engine.summaries import Design, ask
 from ..models import LatentModel
-from ..pairs.answers import blind_guess
-from ..pairs.support import unseen_problems
 from ..patching import CLEAN, Patch
 from .closeups import close_up
 from scit.questions.needs import (
@@ -28,18 +28,10 @@ from scit.questions.needs import (
     judge_needs,
     replacement_table,
 )
-from scit.questions.trials import (
-    Asked,
-    Design,
-    Trial,
-    ask,
-    describe_trials,
-    spread,
-    subject_of,
-    trial_table,
-    with_donors,
-)
+from .trials import check_trials, spread, trial_table, trial_texts, with_donors
 from ..stats import mean_interval
+from ..study.sample import Sample, Trial, best_guess, sample_of
+from ..study.subjects import Asked, default_task
 
 # %% ../../nbs/07_questions/14_ablations.ipynb #patches
 def _writing(replacement: str, seed: int) -> dict[str, Any]:
@@ -163,29 +155,43 @@ def _close_tables(
 # %% ../../nbs/07_questions/14_ablations.ipynb #usage
 def usage(
     model: LatentModel | Engine,
-    task: Asked = None,
+    task: Asked | Sample = None,
     n: int = 256,
     seed: int = 0,
     *,
     steps: bool = True,
 ) -> Usage:
-    """What the model needs of its latents, on `n` problems of a task, a list or a file.
+    """What the model needs of its latents, on `n` problems.
 
-    `steps=False` leaves out each step alone and the influence matrix, which are most of the work.
+    `task` is a task, a list of problems or pairs, or a file; by default, the tasks that the model
+    was trained on. `steps=False` leaves out each step alone and the influence matrix, which are
+    most of the work.
     """
+    if not isinstance(steps, bool):
+        raise InputError(
+            f"steps is True or False here: whether to replace each step alone. To run {steps!r} "
+            f"latents, load the model with steps={steps!r}."
+        )
     engine = as_engine(model)
-    model, subject = engine.model, subject_of(engine.model, task, n, seed)
-    problems = subject.problems[:n] or unseen_problems(subject.tasks, n, seed, model)
-    trials = with_donors(problems, (len(model.prompt_ids(p.prompt)) for p in problems))
-    pairs, longest = trial_table(trials), max(int(engine.stops(trials).max()), 1)
-    rows = ask(engine, dict(enumerate(trials)), usage_design(longest, steps, seed))
+    sample = sample_of(
+        engine, default_task(engine.model, "usage") if task is None else task, n, seed
+    )
+    check_trials(sample)
+    problems = list(islice(sample.problems(), sample.n))
+    trials = with_donors(problems, (len(sample.model.prompt_ids(p.prompt)) for p in problems))
+    pairs = trial_table(trials)
+    guess = best_guess(trials)
+    longest = max(int(engine.stops(trials).max()), 1)
+
+    rows = ask(engine, dict(enumerate(trials)), usage_design(longest, steps, sample.seed))
     rows["correct"] = rows["answer"] == rows["pair"].map(pairs["answer_recipient"])
-    guess = blind_guess([p.answer for p in problems], [p.options for p in problems])
     tables = _tables(rows, guess)
     if steps:
         tables["influence"] = influence(engine, trials[:64], blocks_of(longest))
     tables |= _close_tables(engine, trials, rows, pairs)
-    about = describe_trials(model, subject, trials, n, seed)
-    about["n_used"], about["quick"] = len(trials), not steps
+
+    about = sample.provenance("usage", {"steps": steps}, trial_texts(trials))
+    about["n_used"] = len(trials)
+    about["quick"] = not steps
     needs, reason = judge_needs(tables["replacements"], guess)
     return Usage(needs, reason, guess, rows=rows, pairs=pairs, tables=tables, about=about)

@@ -138,7 +138,8 @@ def gate_measures(limits: Thresholds) -> tuple[Measure, Measure]:
 
 def _competent(book: _Ledger) -> list[bool | None]:
     if chosen := book.setting.selection:
-        accuracy = Estimate(chosen["accuracy"], chosen["low"], chosen["high"], chosen["tried"])
+        count = chosen.get("problems", chosen["tried"])
+        accuracy = Estimate(chosen["accuracy"], chosen["low"], chosen["high"], count)
         return [book.enter(gate(accuracy, guess=chosen["guess"], name="accuracy before selection"))]
     outcomes = []
     for name, measure in zip(("recipient", "oracle"), gate_measures(book.bars), strict=True):
@@ -286,7 +287,9 @@ def rule(evidence: Evidence, setting: Setting = Setting()) -> Ruling:  # noqa: B
     checks = [replace(c, pivotal=True) if q in pivotal else c for q, c in book.checks.items()]
     accuracies = [check.value for check in checks if check.step == 1 and check.value is not None]
     found |= {"competence": min(accuracies, default=None), "checks": tuple(checks)}
-    found |= {"solvable": evidence.both(*gate_measures(book.bars))}
+    found["solvable"] = evidence.both(*gate_measures(book.bars))
+    if setting.selection and setting.selection["tried"]:
+        found["solvable"] = setting.selection["kept"] / setting.selection["tried"]
     call = Call(**found, borderline=bool(pivotal) and located != "too_few")
     stage = min(book.missing.values(), default=0)
     return Ruling(call, tuple(m for m, step in book.missing.items() if step == stage or stage >= 4))

@@ -16,7 +16,8 @@ from ..pairs.sources import OracleInputs
 from ..patching import CLEAN, HIDDEN, Patch
 from .carrier_rules import LATENT, PROMPT, SEGMENTS, WHOLE, Call
 from ..study.gate import COLUMNS, MIN_PAIRS, Check, Thresholds, at_chance
-from ..study.result import Provenance, Sentence, Summary, next_command
+from ..study.request import next_command
+from ..study.result import Provenance, Sentence, Summary, sample_notes
 from ..study.terms import GLOSSARY, describe, name_heads, numbered
 
 # %% ../../nbs/07_questions/34_carrier_words.ipynb #counts
@@ -232,20 +233,9 @@ def reason(call: Call, about: Provenance) -> tuple[str, str]:
     return short, text.strip()
 
 # %% ../../nbs/07_questions/34_carrier_words.ipynb #rerun
-_OPTIONS = ("competence", "floor", "ceiling", "teacher_forced", "solved", "n", "seed", "full")
-
-
 def _rerun(about: Provenance, **changes: object) -> str:
-    whole = about.get("supply") if about.get("task") == "own pairs" else 128
-    usual = vars(Thresholds()) | {"solved": False, "n": whole, "seed": 0, "full": False}
-    wanted = usual | about.get("thresholds", {}) | dict(about) | changes
-    words = list[object]()
-    if listed := about.get("experiments", ()) if "full" not in changes else ():
-        wanted["full"] = False
-    for name in (name for name in _OPTIONS if wanted[name] != usual[name] or name in changes):
-        words += [f"--{name.replace('_', '-')}"] + [wanted[name]] * (wanted[name] is not True)
-    words += [word for name in listed for word in ("--experiment", name)]
-    return next_command(about, "run", *words)
+    """The same verdict, with some settings changed."""
+    return next_command(about, "verdict", **changes)
 
 # %% ../../nbs/07_questions/34_carrier_words.ipynb #below
 def _below_gate(call: Call, about: Provenance) -> tuple[str, str]:
@@ -254,7 +244,7 @@ def _below_gate(call: Call, about: Provenance) -> tuple[str, str]:
     if not (own and own.n) or share is None:
         return look, next_command(about, "accuracy")
     total = about.get("supply", own.n)
-    of = f"these {total:,}" if about.get("task") == "own pairs" else f"every {total:,}"
+    of = f"these {total:,}" if "supply" in about else f"every {total:,}"
     keeps = f"--solved (solved=True) would keep about {round(share * total):,} of {of} pairs"
     if not share:
         return f"{keeps}. {look}", next_command(about, "accuracy")
@@ -318,23 +308,13 @@ def _doubts(call: Call) -> Iterator[str]:
 
 # %% ../../nbs/07_questions/34_carrier_words.ipynb #caveats
 def _caveats(about: Provenance) -> Iterator[str | None]:
-    if repeats := about.get("repeats"):
-        yield f"Exact repeats of a pair were dropped: {repeats:,}."
-    if aside := about.get("set_aside"):
-        yield f"Pairs set aside because their two prompts differ in length: {aside:,}."
     if (units := about.get("recipients", 0)) and units < about.get("n_used", 0):
         yield f"The pairs have only {units:,} distinct recipients; the intervals allow for that."
     if (chance := about.get("chance", 0)) > 0.25:
         yield f"A guess among the options wins {chance:.2f}; the thresholds are rescaled to that."
     for name, error in about.get("failed", {}).items():
         yield f"The verdict stands, but '{name}' failed after it: {error}"
-    model = about.get("model", {})
-    yield about.get("outside_support")
-    if model.get("steps_differ_from_training"):
-        used, trained = model["steps"], model["trained_steps"]
-        yield f"This run used {used} latents, and the model was trained with {trained}."
-    yield model.get("assumed")
-    yield model.get("planted") and f"Planted in this model: {model['planted']}."
+    yield from sample_notes(about)
 
 # %% ../../nbs/07_questions/34_carrier_words.ipynb #headline
 def headline(call: Call, about: Provenance) -> str:

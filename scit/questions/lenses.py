@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 
 from ..basics import InputError
 from ..engine import Engine
-from .holding import reaches
-from .interventions import ancestors
+from .holding import Floor, reaches
+from .implied import ancestors
 from .traces import JOIN
 from ..stats import rate_interval
 from ..templates import Problem
@@ -120,7 +120,7 @@ def readings(
     columns = ["variable", "site", "latent", "method", "rate", "low", "high", "n", "chance"]
     lines = _readings(engine, [*scored, *others], fitted, variables, latents)
     table = pd.DataFrame(lines, columns=columns)
-    return table.assign(readable=reaches(table, floor) & (table["low"] > table["chance"]))
+    return table.assign(readable=reaches(table, Floor(floor)) & (table["low"] > table["chance"]))
 
 # %% ../../nbs/07_questions/56_lenses.ipynb #unused
 def mark_unused(

@@ -17,8 +17,9 @@ import pandas as pd
 
 from ..stats import difference_interval, rate_interval
 from ..study.evidence import estimate
-from ..study.gate import MIN_PAIRS, Thresholds, gate
-from ..study.result import Result, Sentence, Summary, next_command
+from ..study.gate import MIN_PAIRS, gate
+from ..study.request import next_command
+from ..study.result import Result, Sentence, Summary, sample_notes
 
 # %% ../../nbs/07_questions/10_needs.ipynb #conditions
 TARGETS = {"h": "fed-back vectors", "entries": "cache entries"}
@@ -164,9 +165,7 @@ def _problems_needed(table: pd.DataFrame, target: str) -> int:
 def _advice(used: "Usage") -> tuple[str, str]:
     about, clean = used.about, used.table.iloc[0]
     if used.needs:
-        where = "which part of the cache carries the computation"
-        solved = ["--solved"] * bool(clean["rate"] < Thresholds().competence)
-        return f"Next, ask {where}:", next_command(about, "run", *solved)
+        return "Next, ask by which route each input gets there:", next_command(about, "routes")
     if used.reason == "guessing":
         look = "Read what it writes, in case the format or the task is not the one that it knows:"
         return look, next_command(about, "accuracy")
@@ -176,7 +175,7 @@ def _advice(used: "Usage") -> tuple[str, str]:
         text = f"These were all the problems there are. Run it again on about {wanted:,}:"
     else:
         text = f"About {wanted:,} problems may settle it:"
-    return text, next_command(about, "usage", "--n", wanted)
+    return text, next_command(about, "usage", n=wanted)
 
 # %% ../../nbs/07_questions/10_needs.ipynb #result
 @dataclass(frozen=True, repr=False, eq=False)
@@ -195,7 +194,7 @@ class Usage(Result):
 
     def summary(self) -> Summary:
         interpreted = self.reason not in ("few", "guessing")
-        caveats = [self.about.get("outside_support")]
+        caveats = sample_notes(self.about)
         if interpreted:
             caveats.append(
                 "Accuracy counts as lost if it surely falls by more than a tenth of the model's "

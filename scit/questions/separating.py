@@ -18,17 +18,18 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from ..engine import Engine
+from ..engine.summaries import ask
 from ..models import LatentModel
 from ..pairs.answers import canonical
 from ..patching import Direction, Patch
 from .closeups import entry_patch
-from .holding import counting, rates, reaches
+from .holding import Floor, counting, rates, reaches
 from .interventions import Supply, predict, prediction_table
 from .lenses import contents
 from .subspaces import learn_basis, overwrite
 from .traces import JOIN
-from .trials import Trial, ask
 from ..study.gate import MIN_PAIRS, Thresholds
+from ..study.sample import Trial
 
 # %% ../../nbs/07_questions/60_separating.ipynb #site
 @dataclass(frozen=True)
@@ -154,7 +155,7 @@ def separate(
         rows = ask(site.engine, trials, [({"site": site.kind, "latent": site.latent}, swap)])
         table = rates(rows, pairs, ["site", "latent"]).query("variable == @part")
         ranked, control = _ranked(site, basis, supply, cases, part), np.nan
-        if reaches(table, floor).all():
+        if reaches(table, Floor(floor)).all():
             blank = replace(site, engine=Engine(untrained(site.engine.model, seed)))
             luck = find_subspace(blank, supply, learning, parts, part, seed)
             control = _ranked(blank, luck, supply, cases, part)

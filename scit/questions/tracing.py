@@ -8,33 +8,35 @@ __all__ = ['site_patch', 'scan', 'Following', 'narrow', 'readers', 'trace']
 # %% ../../nbs/07_questions/62_tracing.ipynb #imports
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
+from numbers import Real
 from typing import Any
 
 import pandas as pd
 
 from ..basics import InputError
-from ..battery.selection import PATIENCE
-from ..engine import Engine, as_engine
+from ..engine import Engine, as_engine, read_answer
+from ..engine.summaries import ask
 from ..models import LatentModel
 from ..patching import CLEAN, Patch, span_label
 from .closeups import close_up, entry_patch
-from .holding import counting, holdings, predictions, rates, reaches
+from .holding import Floor, counting, holdings, predictions, rates, reaches
 from scit.questions.interventions import (
-    Drawn,
     Supply,
-    draw,
-    field_lengths,
     prediction_table,
     supply_of,
     variable_table,
+    with_implied,
 )
 from .lenses import mark_unused, readings
 from .separating import Site, crowded, separate
 from .traces import SITE, Trace
-from .trials import Asked, Trial, ask, describe_trials, reader, spread, subject_of
-from ..study.gate import MIN_PAIRS, Thresholds, at_chance
+from .trials import check_trials, spread, trial_texts
+from ..study.draws import Draw, split
+from ..study.gate import MIN_PAIRS, Thresholds, rescaled
 from ..study.result import Provenance
+from ..study.sample import Sample, Trial, sample_of
+from ..study.subjects import Asked, default_task
 
 # %% ../../nbs/07_questions/62_tracing.ipynb #site-patch
 def site_patch(site: str, latent: int | None = None, field: str | None = None) -> Patch:
@@ -46,34 +48,19 @@ def site_patch(site: str, latent: int | None = None, field: str | None = None) -
     return Patch(latent, "latent" if site == "cut" else None, hidden=True)
 
 # %% ../../nbs/07_questions/62_tracing.ipynb #scan
-def _by_alignment(engine: Engine, trials: Sequence[Trial]) -> dict[tuple[int, ...], list[str]]:
-    """Prompt fields, grouped by the trials in which they can be transplanted."""
-    usable: dict[str, list[int]] = {}
-    problems = {one.prompt: one for trial in trials for one in (trial.recipient, trial.donor)}
-    lengths = {prompt: field_lengths(engine, problem) for prompt, problem in problems.items()}
-    for number, trial in enumerate(trials):
-        own, other = lengths[trial.recipient.prompt], lengths[trial.donor.prompt]
-        for name in (name for name, length in own.items() if length and length == other.get(name)):
-            usable.setdefault(name, []).append(number)
-    groups: dict[tuple[int, ...], list[str]] = {tuple(range(len(trials))): []}
-    for name, numbers in usable.items():
-        groups.setdefault(tuple(numbers), []).append(name)
-    return groups
-
-
 def scan(engine: Engine, trials: Sequence[Trial], latents: Sequence[int]) -> pd.DataFrame:
     """What the model answers with each site taken from the donor, and with none."""
-    tables = list[pd.DataFrame]()
-    for numbers, fields in _by_alignment(engine, trials).items():
-        sites: list[Any] = [("prompt", None, name) for name in fields]
-        if not tables:
-            sites = [(kind, t, None) for kind in ("h", "entry", "cut") for t in latents] + sites
-        design = [
-            ({"table": "sites", **dict(zip(SITE, s, strict=True))}, site_patch(*s)) for s in sites
-        ]
-        design += [({"table": "clean"}, CLEAN)] * (not tables)
-        tables.append(ask(engine, {number: trials[number] for number in numbers}, design))
-    rows = pd.concat(tables, ignore_index=True).astype({"latent": "Int64", "field": "str"})
+    spans = (item for trial in trials for item in trial.recipient.fields.items())
+    fields = dict.fromkeys(name for name, (start, end) in spans if end > start)
+    sites: list[Any] = [
+        (kind, latent, None) for kind in ("h", "entry", "cut") for latent in latents
+    ]
+    sites += [("prompt", None, name) for name in fields]
+    design = [
+        ({"table": "sites", **dict(zip(SITE, s, strict=True))}, site_patch(*s)) for s in sites
+    ]
+    rows = ask(engine, dict(enumerate(trials)), [*design, ({"table": "clean"}, CLEAN)])
+    rows = rows.astype({"latent": "Int64", "field": "str"})
     return rows[rows["latent"].fillna(0) <= rows["stop"]].reset_index(drop=True)
 
 # %% ../../nbs/07_questions/62_tracing.ipynb #following
@@ -86,7 +73,7 @@ class Following:
     pairs: pd.DataFrame
     latent: int
     variable: str
-    floor: float = 0.8
+    floor: Floor = Floor()
 
     def test(self, patches: Mapping[str, Patch]) -> pd.DataFrame:
         """How often the answer follows the variable under each patch, and the same to choose by."""
@@ -126,7 +113,9 @@ def narrow(entry: Following) -> pd.DataFrame:
         for options in _narrower(entry.engine.model, by, patch):
             named = {_part(option): option for option in options}
             table = entry.test(named)
-            best = table[table["choosing_rate"] >= entry.floor].nlargest(1, "choosing_rate")
+            best = table[table["choosing_rate"] >= entry.floor.of(entry.variable)].nlargest(
+                1, "choosing_rate"
+            )
             chosen = table.index.isin(best.index)
             tables.append(table.assign(by=by, found=chosen & reaches(table, entry.floor)))
             if len(best):
@@ -147,7 +136,7 @@ _COLUMNS = ["variable", "site", "latent", "rate", "low", "high", "n", "found", "
 
 
 def _site_table(
-    rows: pd.DataFrame, pairs: pd.DataFrame, variables: pd.DataFrame, floor: float
+    rows: pd.DataFrame, pairs: pd.DataFrame, variables: pd.DataFrame, floor: Floor
 ) -> pd.DataFrame:
     rows = rows[rows["table"] == "sites"]
     table, scored = holdings(rows, pairs, SITE, floor), rows[~rows["pair"].map(pairs["chooses"])]
@@ -158,11 +147,13 @@ def _site_table(
     return table[shown].merge(unchanged.reset_index(), how="left")[_COLUMNS]
 
 # %% ../../nbs/07_questions/62_tracing.ipynb #finer
-def _entry_tables(engine: Engine, trials: Sequence[Trial], traced: Trace) -> dict[str, Any]:
+def _entry_tables(
+    engine: Engine, trials: Sequence[Trial], traced: Trace, floor: Floor
+) -> dict[str, Any]:
     assert traced.pairs is not None
     found = traced.found.query("site == 'entry'").drop_duplicates("latent").head(8)
     entries = [
-        Following(engine, trials, traced.pairs, int(row["latent"]), row["variable"], traced.floor)
+        Following(engine, trials, traced.pairs, int(row["latent"]), row["variable"], floor)
         for row in found.to_dict("records")
     ]
     if not entries:
@@ -199,53 +190,109 @@ def _close_tables(engine: Engine, trials: Sequence[Trial], pairs: pd.DataFrame) 
     """A close-up of the pair that tells most variables apart."""
     predicted = predictions(pairs).where(counting(pairs))
     number = int(predicted[~pairs["chooses"]].nunique(axis=1).idxmax())
-    trial, read = trials[number], reader(engine.model)
+    trial = trials[number]
     view, own = close_up(engine, trial.recipient, trial.donor), predicted.iloc[number]
-    said = (read(reply, trial.recipient) for reply in view.replies["reply"])
+    said = [
+        read_answer(engine.model, reply, trial.recipient.answer, trial.options)
+        for reply in view.replies["reply"]
+    ]
     follows = [", ".join(own.index[own == answer]) for answer in said]
     return replace(view, replies=view.replies.assign(follows=follows)).tables(number)
 
 # %% ../../nbs/07_questions/62_tracing.ipynb #first
-def _latents(engine: Engine, trials: Sequence[Trial], asked: Sequence[int] | None) -> list[int]:
-    if asked is None:
-        stops = sorted(engine.stops(trials).tolist(), reverse=True)
-        return spread(1, max(stops[min(MIN_PAIRS, len(stops)) - 1], 1), 16)
-    if not asked or not set(asked) <= set(range(1, engine.model.steps + 1)):
-        raise InputError(f"latents must be from 1 to {engine.model.steps}; got {list(asked)}.")
-    return sorted(map(int, set(asked)))
+def _check_latents(model: LatentModel, asked: Sequence[int] | None) -> None:
+    if asked is not None and not (len(asked) and set(asked) <= set(range(1, model.steps + 1))):
+        raise InputError(f"latents must be from 1 to {model.steps}; got {list(asked)}.")
+
+
+def _spread_latents(engine: Engine, trials: Sequence[Trial]) -> list[int]:
+    stops = sorted(engine.stops(trials).tolist(), reverse=True)
+    reached = stops[min(MIN_PAIRS, len(stops)) - 1]
+    return spread(1, max(reached, 1), 16)
+
+# %% ../../nbs/07_questions/62_tracing.ipynb #selects
+def _held_down(accuracy: float, floor: float) -> bool:
+    """Whether the model's own mistakes could keep a true site under the floor."""
+    return accuracy**2 < (1 + floor) / 2
+
+# %% ../../nbs/07_questions/62_tracing.ipynb #chosen
+def _trials(draw: Draw[Trial]) -> tuple[list[Trial], int]:
+    """The trials that confirm followed by those that choose, and how many confirm."""
+    if len(draw.cases) < 2:
+        tried = [attempt.case for attempt in draw.tried[: draw.n]]
+        return tried, len(tried) - 1
+    sides = split(draw, max(draw.n // 4, 24))
+    confirming = [draw.cases[place] for place in sides.confirming]
+    return confirming + sides.choosing, len(confirming)
+
+# %% ../../nbs/07_questions/62_tracing.ipynb #reason
+def _obstacle(sample: Sample, kept: int) -> str | None:
+    """Why no rate may be interpreted, if that is so."""
+    if not sample.accuracy.beats_guess and sample.accuracy.n >= MIN_PAIRS:
+        return "guessing"
+    return "few" if kept < MIN_PAIRS else None
+
+
+def _why_empty(variables: pd.DataFrame, held_down: bool) -> str | None:
+    """Why no latent could have been found to hold a value, if none could."""
+    if held_down:
+        return "weak"
+    sought = variables[variables["role"] == "computed"]
+    sought = sought if len(sought) else variables[variables["role"] == "answer"]
+    return "few" if (sought["n"] < MIN_PAIRS).all() else None
 
 # %% ../../nbs/07_questions/62_tracing.ipynb #scanned
 def _scanned(
-    engine: Engine,
+    sample: Sample,
     supply: Supply,
-    drawn: Drawn,
+    trials: Sequence[Trial],
     latents: list[int],
-    limits: Thresholds,
+    floor: float,
     about: Provenance,
-) -> Trace:
-    """A trace with its main table."""
-    trials, first, scored = drawn.trials, drawn.trials[0].recipient, about["n_used"]
+) -> tuple[Trace, Floor]:
+    """A trace with its main table, and the floors that were applied."""
+    accuracy, scored = sample.accuracy, about["n_used"]
     pairs = prediction_table(supply, trials, [number >= scored for number in range(len(trials))])
-    rows, variables = scan(engine, trials, latents), variable_table(supply, pairs, first)
+    kept = about["selection"]["kept"] if about["solved"] else scored
+    reason = _obstacle(sample, min(scored, kept))
+    unchecked = []
+    if about["solved"] and not reason:
+        pairs = with_implied(sample, supply, trials, pairs)
+        unchecked = [name for name in predictions(pairs) if f"solved_{name}" not in pairs]
+        unchecked.remove("answer")  # Its implied problem is the donor.
+    floors = Floor(floor, unchecked, accuracy.value, accuracy.guess)
+
+    rows = scan(sample.engine, trials, latents)
     pairs["unpatched"] = rows[rows["table"] == "clean"].set_index("pair")["answer"]
-    floor = at_chance(limits, 1 / len(first.options)).floor if first.options else limits.floor
-    guessing = not drawn.competent and drawn.accuracy.n >= MIN_PAIRS
-    reason = "guessing" if guessing else "few" if min(scored, drawn.kept) < MIN_PAIRS else None
-    table = _site_table(rows, pairs, variables, floor)
-    tables = {"sites": table.assign(found=table["found"] & (not reason)), "variables": variables}
-    accuracy = {"rate": drawn.accuracy.value, "n": drawn.accuracy.n}
-    accuracy |= {"low": drawn.accuracy.low, "high": drawn.accuracy.high}
-    facts = reason, accuracy, drawn.guess, floor, tuple(latents)
-    return Trace(*facts, rows=rows, pairs=pairs, tables=tables, about=about)
+    variables = variable_table(supply, pairs, trials[0].recipient)
+    variables["floor"] = variables["variable"].map(floors.of)
+    table = _site_table(rows, pairs, variables, floors)
+    if reason:
+        table["found"] = False
+    elif not table.loc[table["site"] != "prompt", "found"].any():
+        reason = _why_empty(variables, not about["solved"] and _held_down(accuracy.value, floor))
+
+    traced = Trace(
+        reason,
+        accuracy={key: value for key, value in accuracy.to_dict().items() if key != "guess"},
+        guess=accuracy.guess,
+        floor=floor,
+        latents=tuple(latents),
+        rows=rows,
+        pairs=pairs,
+        tables={"sites": table, "variables": variables},
+        about=about,
+    )
+    return traced, floors
 
 # %% ../../nbs/07_questions/62_tracing.ipynb #trace
 def trace(
     model: LatentModel | Engine,
-    task: Asked = None,
+    task: Asked | Sample = None,
     n: int = 256,
     seed: int = 0,
     *,
-    solved: bool = False,
+    solved: bool | None = None,
     floor: float = Thresholds.floor,
     latents: Sequence[int] | None = None,
     details: bool = True,
@@ -253,24 +300,42 @@ def trace(
 ) -> Trace:
     """Which site holds which value, on `n` pairs of a task or of GSM8K-format problems.
 
-    `latents` are the steps to try: by default all, or 16 evenly spread. `details=False` stops
-    after the main table, and `subspaces=False` leaves out only the learnt subspaces.
+    `solved` keeps only pairs that the model can solve; left alone, it does so wherever the model's
+    mistakes could hide a site. `latents` are the steps to try: by default all, or 16 evenly
+    spread. `details=False` stops after the main table, and `subspaces=False` leaves out only the
+    learnt subspaces.
     """
+    if not (isinstance(floor, Real) and 0 < floor <= 1):
+        raise InputError(f"The floor is a rate from 0 to 1, and above 0; got {floor!r}.")
+    settings: dict[str, Any] = {"solved": solved, "floor": floor, "latents": latents}
+    settings |= {"details": details, "subspaces": subspaces}
     engine = as_engine(model)
-    subject, limits = subject_of(engine.model, task, n, seed), Thresholds(floor=floor)
-    wanted, spare = n + max(n // 4, 24), _SPARE * details
-    most = wanted * (PATIENCE if solved else 1) + spare
-    supply = supply_of(engine, subject, wanted + spare, most, seed)
-    drawn = draw(engine, supply, wanted, solved)
-    about = describe_trials(engine.model, subject, drawn.trials, n, seed)
-    about.update({"n_used": drawn.scored(n), "quick": not details, "solved": solved})
+    sample = sample_of(
+        engine, default_task(engine.model, "trace") if task is None else task, n, seed
+    )
+    check_trials(sample)
+    _check_latents(engine.model, latents)
+    supply = supply_of(sample)
+    first = next(supply.trials)
+    if first.options:
+        floor = rescaled(floor, chance=1 / len(first.options))
+    held_down = _held_down(sample.accuracy.value, floor)
+    if solved is None:
+        solved = held_down or not supply.shared
+
+    draw = sample.draw(chain([first], supply.trials), sample.n, solved)
+    trials, scored = _trials(draw)
+    about = sample.provenance("trace", settings, trial_texts(trials))
+    about |= Provenance(n_used=scored, quick=not details, solved=solved)
     if solved:
-        about["selection"] = drawn.selection()
-    traced = _scanned(engine, supply, drawn, _latents(engine, drawn.trials, latents), limits, about)
+        about["selection"] = sample.selection(draw)
+    tried = sorted(map(int, set(latents))) if latents else _spread_latents(engine, trials)
+    traced, floors = _scanned(sample, supply, trials, tried, floor, about)
+
     tables = dict(traced.tables)
     if details and not traced.reason:
-        tables |= _entry_tables(engine, drawn.trials, traced)
-        tables |= _learnt_tables(engine, supply, drawn.trials, traced, subspaces)
+        tables |= _entry_tables(engine, trials, traced, floors)
+        tables |= _learnt_tables(engine, supply, trials, traced, subspaces)
     if details and traced.pairs is not None:
-        tables |= _close_tables(engine, drawn.trials, traced.pairs)
+        tables |= _close_tables(engine, trials, traced.pairs)
     return replace(traced, tables=tables)

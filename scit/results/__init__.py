@@ -16,7 +16,6 @@ from typing import Any
 
 import pandas as pd
 
-from .. import __version__
 from ..basics import InputError, check_free, holding, own_files, replacing, settle
 from ..battery import EXPERIMENTS
 from .upgrading import Stored, upgraded
@@ -85,11 +84,17 @@ _ASKED = ("task", "n", "seed", "full", "quick", "solved", "thresholds", "pairs_h
 
 
 def _request(about: Mapping[str, Any]) -> dict[str, Any]:
+    """What must agree for two results to be the same one."""
     model = about.get("model", {})
     incidental = ("device", "name", "revision") if model.get("checkpoint_hash") else ("device",)
-    asked = {"scit version": about.get("versions", {}).get("scit", __version__)}
+    asked = {"scit version": about["versions"]["scit"]} if "versions" in about else {}
     asked |= {f"model {key}": value for key, value in model.items() if key not in incidental}
     asked |= {key: about[key] for key in _ASKED if key in about}
+    request = about.get("request", {})
+    if request.get("data_hash"):
+        asked |= {f"the setting {key}": value for key, value in request["settings"].items()}
+        asked["the distance"] = request["subject"].get("distance")
+        asked["problems whose hash is"] = request["data_hash"][:12]
     plain: dict[str, Any] = json.loads(json.dumps(asked))
     return plain
 
@@ -103,7 +108,9 @@ def check_out(
     out: str | Path, about: Mapping[str, Any], overwrite: bool = False, kind: str = "verdict"
 ) -> None:
     """Refuse a folder that cannot take this result. `about` is any part of a result's `about`."""
-    out, index, names = Path(out), f"{kind}.json", EXPERIMENTS if about.get("full") else ()
+    out, index = Path(out), f"{kind}.json"
+    settings = about.get("request", {}).get("settings", about)
+    names = EXPERIMENTS if settings.get("full") or settings.get("experiments") else ()
     battery = [table_path(name, suffix) for name in names for suffix in (".csv", ".parquet")]
     battery += [f"figures/{name}.pdf" for name in names]
     with holding(out):

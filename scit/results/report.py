@@ -8,7 +8,6 @@ __all__ = ['figure_terms', 'table_exhibit', 'report_of', 'render_report']
 # %% ../../nbs/09_results/35_report.ipynb #imports
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +46,8 @@ def _subject(result: Result) -> str:
     n = about.get("n_used", about["n"])
     solved = "selection" in about and about["selection"]["kept"] >= n
     size = f"{n} {'solved ' * solved}{unit}{'s' * (n != 1)}"
-    given = dict(pairwise(about.get("arguments", ())))
-    file = given.get("--problems") or given.get("--pairs")
+    given = about.get("request", {}).get("subject", {})
+    file = given.get("problems") or given.get("pairs")
     subject = f"{about['model']['name']} on {Path(file).name if file else about['task']}"
     return f"scit {command}: {subject}, {size}, seed {about['seed']}"
 

@@ -9,15 +9,18 @@ __all__ = ['Stored', 'keyed', 'upgraded']
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
 
+from ..basics import data_path
+from ..pairs.tasks import TASKS
 from ..questions.verdicts import digest
 from ..study.evidence import Measure
 from ..study.gate import Check
 from ..study.labels import measure_named
+from ..study.request import Request
 
 # %% ../../nbs/09_results/24_upgrading.ipynb #stored
 @dataclass(frozen=True)
@@ -83,9 +86,41 @@ def _first_pair(record: Mapping[str, Any]) -> pd.DataFrame:
     answers = {f"answer_{label}": text for label, text in example.pop("candidates").items()}
     return pd.DataFrame([{"pair": 0, **example, **answers}])
 
+# %% ../../nbs/09_results/24_upgrading.ipynb #request
+def _named(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that named the model and the problems, as far as they are known."""
+    if "arguments" in record:
+        words = record["arguments"]
+        return {k[2:].replace("-", "_"): v for k, v in zip(words[::2], words[1::2], strict=True)}
+    model = record["model"]
+    bundled = any(data_path(*home, model["name"]).is_dir() for home in ([], ["models"]))
+    stock = not model.get("checkpoint_hash", "changed").startswith("changed")
+    tasks = re.sub(r"\[.*?\]", "", record["task"]).split("+")
+    if not (stock and ("/" in model["name"] or bundled) and set(tasks) <= set(TASKS)):
+        return {}
+    options = {"model": model["name"], "task": record["task"]}
+    if str(model.get("latent")).startswith("soft"):
+        options["latent"] = "soft"
+    if "latent" in options or model.get("steps_differ_from_training"):
+        options["steps"] = model["steps"]
+    return options
+
+
+def _request(record: Mapping[str, Any]) -> dict[str, Any]:
+    model = _named(record)
+    naming = ["task", "problems", "pairs", "distance"]
+    subject = {name: model.pop(name) for name in naming if name in model}
+    names = ("n", "seed", "solved", "full", "quick", "thresholds", "experiments")
+    settings = {name: record[name] for name in names if record.get(name) or name == "seed"}
+    own = record["task"].removeprefix("own ") if record["task"].startswith("own ") else "task"
+    holds = next(iter(subject), own)
+    return Request(record.get("kind", "verdict"), model, subject, settings, "", holds).to_dict()
+
 # %% ../../nbs/09_results/24_upgrading.ipynb #upgraded
 def upgraded(stored: Stored) -> Stored:
     """A stored result of any earlier format, in today's."""
+    if "request" not in stored.record:
+        stored = replace(stored, record={**stored.record, "request": _request(stored.record)})
     if stored.record["format_version"] > 1 or stored.rows is None:
         return stored
     rows = keyed(stored.rows)

@@ -126,8 +126,7 @@ def _typed(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 # %% ../../nbs/05_study/16_request.ipynb #python
-def _in_python(request: Request) -> str:
-    chosen = chosen_settings(request)
+def _in_python(request: Request, chosen: dict[str, Any]) -> str:
     if request.question == "verdict":
         limits = [f"{name}={chosen.pop(name)!r}" for name in vars(Thresholds()) if name in chosen]
     else:
@@ -151,12 +150,14 @@ def _has_objects(settings: Mapping[str, Any]) -> bool:
 _PYTHON_ONLY = {"latents", "subspaces", "battery", "gap", "drop", "spared"}
 
 
-def command_for(request: Request) -> str:
+def command_for(request: Request, show_n: bool = False) -> str:
     """What to type to make this request: a command where there is one, and else Python."""
     chosen = chosen_settings(request)
+    if show_n:
+        chosen = {"n": request.settings["n"]} | chosen
     wordless = _has_objects(chosen) or chosen.keys() & _PYTHON_ONLY
     if wordless or not (request.model and request.subject):
-        return _in_python(request)
+        return _in_python(request, chosen)
     record = request.to_dict()
     if request.question not in ("verdict", "explain"):
         record["subject"].pop("distance", None)
@@ -165,9 +166,9 @@ def command_for(request: Request) -> str:
 
 
 def next_command(about: Mapping[str, Any], question: str, **settings: Any) -> str:
-    """What to type to ask `question` of the model and the problems that a result's `about` names."""
+    """What to type to ask `question` of the model and problems of a result's `about`."""
     request = Request(**about.get("request", {"question": question}))
-    return command_for(request.then(question, **settings))
+    return command_for(request.then(question, **settings), show_n="n" in settings)
 
 # %% ../../nbs/05_study/16_request.ipynb #folder
 def folder_for(request: Request) -> Path:

@@ -96,7 +96,9 @@ def _aligned(model: LatentModel, pairs: list[Pair]) -> list[Pair]:
     return aligned if len(aligned) >= MIN_PAIRS else pairs
 
 
-def _listed_pairs(model: LatentModel, given: Sequence[Pair], was_taught: TrainedOn, seed: int) -> _Listed:
+def _listed_pairs(
+    model: LatentModel, given: Sequence[Pair], was_taught: TrainedOn, seed: int
+) -> _Listed:
     check_sweep(model, given, [Patch()])  # Refuse a prompt that does not fit, by its own number.
     places: dict[tuple[str, str], int] = {}
     for place, pair in enumerate(given):
@@ -183,10 +185,16 @@ def _task_pairs(sample: "Sample", required: int) -> Iterator[Pair]:
     yield from islice(every, required, None)
 
 
-def _edited_pairs(sample: "Sample") -> Iterator[Pair]:
+def _places(problems: Sequence[Problem]) -> dict[str, int]:
+    """Where each question first occurs."""
     places: dict[str, int] = {}
-    for place, problem in enumerate(sample.subject.problems):
+    for place, problem in enumerate(problems):
         places.setdefault(problem.prompt, place)
+    return places
+
+
+def _edited_pairs(sample: "Sample") -> Iterator[Pair]:
+    places = _places(sample.subject.problems)
     problems = sample.problems()
     distance = sample.subject.options.get("distance")
     while block := list(islice(problems, _BLOCK)):
@@ -198,7 +206,7 @@ def _edited_pairs(sample: "Sample") -> Iterator[Pair]:
             item = places[block[pair.about["item"]].prompt]
             yield replace(pair, about={**pair.about, "item": item})
     if not any(audit["kept"].any() for audit in sample.audits):
-        worst = coverage(pd.concat(sample.audits)).iloc[0]
+        worst = sample.coverage().iloc[0]
         raise NotApplicable(
             f"No problem of {sample.subject.name} gave a verified pair. The commonest reason: "
             f"{worst['meaning']} Usage needs only questions and answers."
@@ -239,6 +247,18 @@ class Sample:
     def problems(self) -> Iterator[Problem]:
         """The problems, from the start of the order."""
         return copy(self._order)
+
+    def first_problems(self) -> list[Problem]:
+        """The first `n` problems; if that is all of a list, in the list's own order."""
+        problems = list(islice(self.problems(), self.n))
+        if self.asked is None and self.subject.problems:
+            places = _places(self.subject.problems)
+            problems.sort(key=lambda problem: places[problem.prompt])
+        return problems
+
+    def coverage(self) -> pd.DataFrame:
+        """How many of the problems that were edited gave a pair, and why the others did not."""
+        return coverage(pd.concat(self.audits))
 
     def pairs(self, required: int = 0) -> Iterator[tuple[int, Pair]]:
         """A verdict's pairs with their numbers. A task must have `required` of them."""
@@ -361,7 +381,7 @@ def _loading_options(model: LatentModel) -> dict[str, Any]:
     stop = options.get("stop")
     if isinstance(stop, Settled) and stop == Settled(stop.tolerance):
         options["stop_when_settled"] = options.pop("stop").tolerance
-    plain = str | int | float | Mapping | PurePath
+    plain = (str, int, float, Mapping, PurePath)
     return options if all(isinstance(value, plain) for value in options.values()) else {}
 
 

@@ -47,7 +47,6 @@ class Known:
     fetched: str = "abcde"
     subspaces: tuple[str, ...] = ()
     decoy: tuple[str, ...] = ()
-    solved: bool = False
 
 # %% ../../nbs/08_training/35_known.ipynb #plain
 _RELAYED = {"v1": "h1, cut 1", "v2": "h2, cut 2", "v3": "h3, entry 3, cut 3, cut 4"}
@@ -175,7 +174,6 @@ KNOWN |= {
         "recurrence",
         _RELAYED,
         "cde",
-        solved=True,
     ),
     "two options": Known(
         "relays, and answers only whether the result is odd",
@@ -238,7 +236,7 @@ def check_known(kind: str, seed: int = 0, n: int = 256) -> pd.DataFrame:
     known = KNOWN[kind]
     engine, task = Engine(wire(known.wiring, seed, slips=True, name=kind)), known.wiring.task
     used = usage(engine, task, n, seed, steps=False)
-    traced = trace(engine, task, n, seed, solved=known.solved)
+    traced = trace(engine, task, n, seed)
     true, made = set(true_claims(known)), set(made_claims(used, traced, known))
     made -= {("needs", "None")} - true  # saying nothing is a miss, and no false claim
     outcomes = {"found": true & made, "missed": true - made, "false": made - true}

@@ -25,7 +25,9 @@ def is_own_file(path: str | Path) -> bool:
     path = Path(path).absolute()
     if path.suffix != ".py" or {"site-packages", "dist-packages"} & set(path.parts):
         return False
-    libraries = [sysconfig.get_path("stdlib"), *sys.modules["scit"].__path__]
+    libraries = [sysconfig.get_path("stdlib")]
+    for package in ("scit", "scit.data", "scit.experiments"):  # three folders, in a checkout
+        libraries += getattr(sys.modules.get(package), "__path__", [])
     return not any(map(path.is_relative_to, libraries)) and path.is_file()
 
 

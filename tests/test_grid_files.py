@@ -185,7 +185,7 @@ def test_identity_follows_an_edit_to_the_library(folder, monkeypatch):
     copy = shutil.copytree(files("scit"), folder.parent / "library")
     monkeypatch.setattr(identity, "resources", SimpleNamespace(files=lambda _: copy))
     assert identity_of(folder) == first
-    with (copy / "rules" / "carrier_rules.py").open("a") as source:
+    with (copy / "questions" / "carrier_rules.py").open("a") as source:
         source.write("FLOOR = 0.7\n")
     assert identity_of(folder) != first
 
@@ -397,6 +397,61 @@ def test_a_cell_loads_the_hub_commit_that_it_records(folder, monkeypatch):
     assert all(identity.current(name) == before for name, before in job.stamps.items())
     commits[None] = "b" * 40
     assert identity.current("hub:some/base") != job.stamps["hub:some/base"]
+
+
+def test_a_grid_names_its_notebook_and_sets_what_has_no_default(folder):
+    (folder / "grid.yaml").write_text("axes: {seed: [0]}")
+    with pytest.raises(InputError, match="names no notebook"):
+        read_grid(folder / "grid.yaml")
+    write_notebook(folder / "own.ipynb", "size: int\nwork: WorkFolder")
+    with pytest.raises(InputError, match="no default for `size`"):
+        identity_of(folder)
+    with pytest.raises(InputError, match="its own `work`"):
+        identity_of(folder, size=1, work="here")
+
+
+@pytest.mark.parametrize(
+    ("notebook", "parameters", "message"),
+    [
+        ("carrier", {"floor": 0.2}, "must lie below the floor"),
+        ("carrier", {"latent": "sotf"}, "sotf"),
+        ("carrier", {"model": "tiny-chain"}, "vocabulary lacks"),
+        ("usage", {"steps": -1}, "steps is -1"),
+        ("usage", {"backbone": "gpt2"}, "backbone does not apply"),
+        ("heads", {"layers": [9]}, "Layer 9"),
+        ("wired", {"kinds": ["shiftd"]}, "No wired model"),
+        ("training", {"changes": {"epochs": 3}}, "no such key"),
+        ("training", {"objective": "coconut", "steps": 3}, "multiple of latents_per_stage"),
+        ("training", {"recipe": "tiny-hops", "objective": "pause"}, "neither pause nor coconut"),
+    ],
+)
+def test_a_grid_whose_every_cell_would_fail_is_refused(folder, notebook, parameters, message):
+    grid = Grid(notebook, parameters, {"seed": [0, 1]}, folder)
+    for attempt in (plan, run_grid):
+        with pytest.raises(InputError, match=f"Every cell would fail.*{message}"):
+            attempt(grid, folder / "out")
+    assert not (folder / "out").exists()
+
+
+def test_a_dry_run_marks_the_cells_that_would_fail(folder):
+    cells = plan(Grid("carrier", axes={"floor": [0.2, 0.9]}), folder / "out")
+    assert "below the floor" in cells[0].error and cells[1].error is None
+
+
+def test_a_model_function_is_identified_by_what_it_returns(folder):
+    shutil.copytree(data_path("models", "tiny-natural"), folder / "weights")
+    (folder / "mine.py").write_text("import scit\ndef build():\n    return scit.load('weights')")
+    grid = Grid("usage", {"model": "mine:build"}, folder=folder)
+    [first] = plan(grid, folder / "out")
+    shutil.copy(data_path("models", "tiny-latent-tail", "model.safetensors"), folder / "weights")
+    assert plan(grid, folder / "out")[0].identity != first.identity
+    assert "mine" not in sys.modules
+
+
+def test_windows_is_told_what_to_do(folder, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    with pytest.raises(InputError, match="WSL"):
+        run_grid(Grid("own.ipynb", folder=folder), folder / "out")
 
 
 def test_a_released_grid_opens():

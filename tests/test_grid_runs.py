@@ -162,6 +162,63 @@ def test_a_changed_checkpoint_is_never_served_its_old_result(tmp_path):
     assert run_grid(grid, out) == [old]
 
 
+def test_an_edited_module_renews_the_cells_that_ran_it(tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/helper.py").write_text("from deeper import VALUE")
+    deeper, out = tmp_path / "lib/deeper.py", tmp_path / "out"
+    deeper.write_text("VALUE = 1")
+    code = """
+import sys
+sys.path.append("lib")
+Path(out, "square").write_text(str(__import__("helper").VALUE if x else 0))
+"""
+    grid = grid_of(tmp_path, code, x=[0, 1])
+    run_grid(grid, out)
+    deeper.write_text("VALUE = 200")
+    assert [cell.status for cell in plan(grid, out)] == ["done", "missing"]
+    run_grid(grid, out)
+    assert squares(out) == ["0", "200"]
+    deeper.write_text("VALUE = 1")
+    moved = tmp_path.rename(tmp_path.with_name(f"{tmp_path.name}-moved"))
+    undone = plan(replace(grid, folder=moved), moved / "out")
+    assert [(cell.folder / "square").read_text() for cell in undone] == ["0", "1"]
+
+
+def test_a_module_edited_during_the_run_mixes_no_versions(tmp_path):
+    (tmp_path / "helper.py").write_text("VALUE = 1")
+    code = """
+import helper
+Path(out, "square").write_text(str(helper.VALUE))
+if x:
+    Path("helper.py").write_text("VALUE = 200")
+"""
+    cells = run_grid(grid_of(tmp_path, code, x=[0, 1]), tmp_path / "out", workers=1)
+    assert [cell.status for cell in cells] == ["missing", "failed"]
+    assert "helper.py changed" in cells[1].error and squares(tmp_path / "out") == []
+
+
+def test_a_work_folder_outlives_a_kill_but_not_an_edit(tmp_path):
+    (tmp_path / "helper.py").write_text("VALUE = 1")
+    code = """
+import helper
+with open(Path(work, "attempts"), "a") as attempts:
+    print(helper.VALUE, file=attempts)
+if Path("kill").exists():
+    Path("kill").unlink()
+    os.kill(os.getppid(), 9)
+    os._exit(1)
+Path(out, "square").write_text(Path(work, "attempts").read_text())
+"""
+    grid = grid_of(tmp_path, code, cell="work: 'WorkFolder' = '.'")
+    for value in ("1", "22"):
+        (tmp_path / "helper.py").write_text(f"VALUE = {value}")
+        (tmp_path / "kill").touch()
+        assert run_grid(grid, tmp_path / "out")[0].status == "failed"
+    run_grid(grid, tmp_path / "out")
+    assert squares(tmp_path / "out") == ["22\n22\n"]
+    assert not (tmp_path / "out/unfinished").exists()
+
+
 def test_a_checkpoint_replaced_during_the_run_fails_the_cell(tmp_path):
     grid = grid_of(tmp_path, "Path(weights).write_text('retrained')", "weights = 'model.pt'")
     (tmp_path / "model.pt").write_text("old")

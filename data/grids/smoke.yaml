@@ -4,4 +4,3 @@ notebook: carrier
 parameters: {n: 64}
 axes:
   model: [tiny-latent-tail, tiny-prompt-prefix, tiny-natural]
-  seed: [0, 1]

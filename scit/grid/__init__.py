@@ -4,13 +4,14 @@
 
 # %% auto #0
 __all__ = ['run_grid', 'Cell', 'Grid', 'plan', 'read_cells', 'read_grid', 'Count', 'Fraction', 'InputPath', 'ModelName',
-           'PairsFile', 'ProblemsFile', 'RecipeFile', 'Seed', 'TaskName', 'Text']
+           'PairsFile', 'ProblemsFile', 'RecipeFile', 'Seed', 'TaskName', 'Text', 'WorkFolder']
 
 # %% ../../nbs/10_grids/30_grid.ipynb #imports
 import logging
 import shutil
+import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,7 @@ from scit.grid.parameters import (  # noqa: F401
     Seed,
     TaskName,
     Text,
+    WorkFolder,
     near_miss,
 )
 from .workers import run_locally, run_on_slurm, slurm_options
@@ -60,6 +62,7 @@ _all_ = [
     "Seed",
     "TaskName",
     "Text",
+    "WorkFolder",
 ]
 
 # %% ../../nbs/10_grids/30_grid.ipynb #guard
@@ -94,6 +97,8 @@ def _turn(out: Path) -> Iterator[None]:
 
 # %% ../../nbs/10_grids/30_grid.ipynb #check-options
 def _check_options(workers: int | None, executor: str, slurm: Mapping[str, Any] | None) -> None:
+    if sys.platform == "win32":  # Workers need Unix's sessions, signals and socket files.
+        raise InputError("Grids need Linux or macOS. On Windows, run them in WSL.")
     if workers is not None and workers < 1:
         raise InputError(f"The number of workers must be 1 or more, not {workers}.")
     if executor not in (executors := ("local", "slurm")):
@@ -112,7 +117,7 @@ def _claim(grid: Grid, out: Path, overwrite: bool, stack: ExitStack) -> Plan:
     check_free(out, ["report.html"], overwrite)
     try:
         stack.enter_context(_turn(out))
-        checked = replace(checked, jobs=locate(checked.jobs, out))
+        checked = locate(checked, out)
         cells = [job.cell for job in checked.jobs]
         if not overwrite:
             _check_room(cells, out)
@@ -121,6 +126,16 @@ def _claim(grid: Grid, out: Path, overwrite: bool, stack: ExitStack) -> Plan:
     except OSError as error:
         raise InputError(f"Cannot write to {out}: {error.strerror}.") from error
     return checked
+
+# %% ../../nbs/10_grids/30_grid.ipynb #stale
+def _without_stale(cells: list[Cell], checked: Plan, out: Path) -> list[Cell]:
+    now = [job.cell for job in locate(checked, out).jobs]
+    if [cell.identity for cell in now] == [cell.identity for cell in cells]:
+        return cells
+    logging.getLogger("scit").warning("Your code changed while the grid ran. Run it again.")
+    write_manifest(out, now, checked.hashes)
+    pairs = zip(cells, now, strict=True)
+    return [ran if ran.identity == current.identity else current for ran, current in pairs]
 
 # %% ../../nbs/10_grids/30_grid.ipynb #run-grid
 def run_grid(
@@ -147,4 +162,6 @@ def run_grid(
             stack.enter_context(closing(ending))
             for cell in progress(ending, "cells", delay=0, total=len(todo.jobs), unit="cell"):
                 cells[cell.identity] = cell
-    return list(cells.values())
+        with suppress(OSError):
+            (out / "unfinished").rmdir()  # if it is empty
+        return _without_stale(list(cells.values()), checked, out)

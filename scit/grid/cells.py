@@ -42,6 +42,11 @@ class Cell:
     provenance: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def unfinished(self) -> Path:
+        """Where the cell keeps work that should outlive a kill."""
+        return self.folder.parent.parent / "unfinished" / self.identity
+
+    @property
     def label(self) -> str:
         """The cell's place in the grid, on one line."""
         place = ", ".join(f"{name}={value}" for name, value in self.axes.items())

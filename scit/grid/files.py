@@ -43,7 +43,7 @@ class Grid:
     folder: Path = field(default_factory=Path.cwd)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.notebook, str | Path):
+        if not (isinstance(self.notebook, str | Path) and self.notebook):
             raise InputError("A grid needs one notebook, as in `notebook: carrier`.")
         for name in ("parameters", "axes"):
             if not isinstance(getattr(self, name), Mapping):
@@ -61,8 +61,10 @@ def read_grid(path: str | Path) -> Grid:
         if key not in (keys := ("notebook", "parameters", "axes")):
             raise InputError(f"{path} has an unknown key `{key}`. {near_miss(key, keys)}")
     given = {key: value for key, value in content.items() if value is not None}
+    if "notebook" not in given:
+        raise InputError(f"{path} names no notebook. Add a line such as `notebook: carrier`.")
     parameters, axes = given.get("parameters", {}), given.get("axes", {})
-    return Grid(given.get("notebook", ""), parameters, axes, path.absolute().parent)
+    return Grid(given["notebook"], parameters, axes, path.absolute().parent)
 
 # %% ../../nbs/10_grids/10_grid_files.ipynb #choices
 _Choice = tuple[Any, dict[str, Any]]
@@ -108,5 +110,9 @@ def expand(grid: Grid, notebook: Notebook) -> list[tuple[dict[str, Any], dict[st
     cells = []
     for combination in itertools.product(*axes.values()):
         place = {axis: label for axis, (label, _) in zip(axes, combination, strict=True)}
-        cells.append((place, fixed | {k: v for _, group in combination for k, v in group.items()}))
+        values = fixed | {name: value for _, group in combination for name, value in group.items()}
+        for name in notebook.required:
+            if name not in values:
+                raise InputError(f"{notebook.path.name} has no default for `{name}`. Set it.")
+        cells.append((place, values))
     return cells

@@ -9,19 +9,21 @@ __all__ = ['HUB', 'library_fingerprint', 'stamp', 'current', 'Input', 'Job', 'Pl
 import hashlib
 import json
 import os
-import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from ..basics import InputError, data_path
 from .cells import Cell, folder_name, read_manifest, refresh
+from .checks import as_a_kernel, faults
 from .files import Grid, expand
 from .parameters import Notebook, find_notebook, find_path, leaves, read_notebook
+from ..own_code import file_hash
 
 # %% ../../nbs/10_grids/20_identity.ipynb #digest
 def _digest(*values: Any) -> str:
@@ -135,10 +137,15 @@ def _guess(finder: _Finder, text: str) -> Input:
     return Input(text)
 
 # %% ../../nbs/10_grids/20_identity.ipynb #model
+_MODEL_HASH = "import scit; found = scit.load(text).describe()['checkpoint_hash']"
+
+
 def _model(finder: _Finder, text: str) -> Input:
     from scit import locations
 
     path = find_path(text, finder.folder) or locations.local_path(text)
+    if path is None and locations.names_function(text):
+        return Input(text, as_a_kernel(_MODEL_HASH, text, "model", finder.folder, finder.imports))
     if path is None:
         pinned = locations.pinned(text)
         return Input(pinned, locations.fingerprint(pinned))
@@ -148,18 +155,10 @@ def _model(finder: _Finder, text: str) -> Input:
 
 # %% ../../nbs/10_grids/20_identity.ipynb #task
 _TASK_SOURCES = """
-import json, pathlib, sys
-from scit.basics import InputError
+from scit.own_code import own_sources
 from scit.pairs.support import resolve_tasks
-try:
-    names = {task.name.rpartition(":")[0] for task in resolve_tasks(sys.argv[1])} - {""}
-except InputError as error:
-    sys.exit(str(error))
-known = {name: getattr(module, "__file__", None) for name, module in list(sys.modules.items())}
-files = {name: pathlib.Path(file) for name, file in known.items() if isinstance(file, str)}
-homes = {files[name].parent for name in names}
-own = [str(files[name]) for name in sorted(files) if files[name].parent in homes]
-print("\\n" + json.dumps(own))
+modules = {task.name.rpartition(":")[0] for task in resolve_tasks(text)} - {""}
+found = [str(path) for module in sorted(modules) for path in own_sources(module).values()]
 """
 
 
@@ -169,14 +168,7 @@ def _task(finder: _Finder, text: str) -> Input:
     if ":" not in text:
         resolve_tasks(text)
         return Input(text)
-    command = [sys.executable, "-c", _TASK_SOURCES, text]
-    environment = os.environ | {"PYTHONPATH": finder.imports}
-    done = subprocess.run(
-        command, cwd=finder.folder, env=environment, capture_output=True, text=True
-    )
-    if done.returncode:
-        raise InputError(f"The task {text} fails: " + done.stderr.strip().rpartition("\n")[2])
-    sources = json.loads(done.stdout.splitlines()[-1])
+    sources = as_a_kernel(_TASK_SOURCES, text, "task", finder.folder, finder.imports)
     return _combine(text, [], [_path(finder, source) for source in sources])
 
 # %% ../../nbs/10_grids/20_identity.ipynb #combine
@@ -194,17 +186,17 @@ def _table(finder: _Finder, text: str, role: str) -> Input:
 
 # %% ../../nbs/10_grids/20_identity.ipynb #recipe
 def _recipe(finder: _Finder, text: str) -> Input:
+    from scit.locations import names_function
     from scit.training.recipes import read_recipe
 
     path = find_path(text, finder.folder)
     file = _path(finder, text) if path and path.is_file() else Input(text)
     recipe = read_recipe(path if path and path.is_file() else text)
-    tasks = [recipe.tasks] if isinstance(recipe.tasks, str) else recipe.tasks or []
     starts: list[tuple[str | None, Any]] = [("model", recipe.init), ("model", recipe.backbone)]
     starts += [("path", recipe.data), (None, recipe.init_options.get("backbone"))]
-    starts += [("task", task) for task in tasks if isinstance(task, str)]
+    starts += [("task", task) for task in recipe.task_list() if isinstance(task, str)]
     parts = [finder.find(role, str(value)) for role, value in starts if value]
-    named = [name for name in (recipe.init, recipe.backbone) if name]
+    named = [name for name in (recipe.init, recipe.backbone) if name and not names_function(name)]
     on_hub = [name for name in named if not finder.find("model", name).stamps]
     parts += [Input(text, None, {HUB + name: current(HUB + name) for name in on_hub})]
     settings = recipe.model_dump(mode="json", exclude={"init", "backbone", "data"})
@@ -243,6 +235,8 @@ class Plan:
     library: str
     jobs: list[Job]
     hashes: dict[str, str]
+    work: str | None = None  # the parameter that takes a `WorkFolder`
+    bundled: bool = False
 
 # %% ../../nbs/10_grids/20_identity.ipynb #substitute
 def _substitute(value: Any, inputs: dict[str, Input]) -> Any:
@@ -271,16 +265,26 @@ def _resolve(
             stamps.update(one.stamps)
     return injected, fingerprints, stamps
 
+# %% ../../nbs/10_grids/20_identity.ipynb #current-cell
+def _current_cell(cell: Cell, stored: dict[str, Path], hash_now: Callable[[str], Any]) -> Cell:
+    while cell.identity in stored:
+        cell = refresh(replace(cell, folder=stored[cell.identity]))
+        then = cell.provenance.get("code", {})
+        now = {name: hash_now(name) for name in then}
+        if cell.status != "done" or now == then:
+            break
+        identity = _digest(cell.identity, now)[:16]
+        folder = cell.folder.with_name(folder_name(cell.axes, identity))
+        cell = refresh(replace(cell, identity=identity, folder=folder))
+    return cell
+
 # %% ../../nbs/10_grids/20_identity.ipynb #locate
-def locate(jobs: list[Job], out: Path) -> list[Job]:
-    """`jobs`, with the folder and status of each cell that `out` holds."""
+def locate(checked: Plan, out: Path) -> Plan:
+    """The plan, with the folder and status of each cell that `out` holds."""
     stored = {path.name.rpartition("-")[2]: path for path in out.glob("cells/*")}
-    return [
-        replace(job, cell=refresh(replace(job.cell, folder=stored[job.cell.identity])))
-        if job.cell.identity in stored
-        else job
-        for job in jobs
-    ]
+    hash_now = cache(lambda name: file_hash(os.path.normpath(checked.folder / name)))
+    jobs = [replace(job, cell=_current_cell(job.cell, stored, hash_now)) for job in checked.jobs]
+    return replace(checked, jobs=jobs)
 
 # %% ../../nbs/10_grids/20_identity.ipynb #prepare
 def prepare(grid: Grid, out: Path) -> Plan:
@@ -299,11 +303,39 @@ def prepare(grid: Grid, out: Path) -> Plan:
         place = out / "cells" / folder_name(axes, identity)
         cell = Cell(notebook.path.stem, axes, parameters, inputs, identity, place)
         jobs.append(Job(cell, injected, stamps))
-    takes_out = "out" in notebook.parameters
-    jobs = locate(jobs, out)
-    return Plan(notebook.text, takes_out, folder, imports, finder.library, jobs, finder.hashes)
+    checked = Plan(
+        source=notebook.text,
+        takes_out="out" in notebook.parameters,
+        folder=folder,
+        imports=imports,
+        library=finder.library,
+        jobs=jobs,
+        hashes=finder.hashes,
+        work=notebook.work,
+        bundled=notebook.bundled,
+    )
+    checked = locate(checked, out)
+    if all(_faults(checked)):
+        raise InputError(f"Every cell would fail. {next(_faults(checked))}")
+    return checked
+
+# %% ../../nbs/10_grids/20_identity.ipynb #faults
+def _faults(checked: Plan) -> Iterator[str | None]:
+    """The error that each cell is sure to end in, or None."""
+    jobs = [job for job in checked.jobs if job.cell.status != "done"]
+    values = (job.cell.parameters | job.injected for job in jobs)
+    found = faults(values, checked.folder, checked.imports)
+    for job in checked.jobs:
+        yield next(found) if checked.bundled and job.cell.status != "done" else None
 
 # %% ../../nbs/10_grids/20_identity.ipynb #plan
 def plan(grid: Grid, out: str | Path) -> list[Cell]:
-    """A dry run: the cells of `grid`, and which of them `out` already holds."""
-    return [job.cell for job in prepare(grid, Path(out)).jobs]
+    """A dry run: the cells of `grid`, and which of them `out` already holds.
+
+    A cell that is sure to fail has its `error` already.
+    """
+    checked = prepare(grid, Path(out))
+    return [
+        replace(job.cell, error=fault or job.cell.error)
+        for job, fault in zip(checked.jobs, _faults(checked), strict=True)
+    ]

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Count', 'Seed', 'Fraction', 'ModelName', 'TaskName', 'PairsFile', 'ProblemsFile', 'RecipeFile', 'InputPath', 'Text',
-           'leaves', 'Parameter', 'near_miss', 'Notebook', 'find_path', 'find_notebook', 'read_notebook']
+           'WorkFolder', 'leaves', 'Parameter', 'near_miss', 'Notebook', 'find_path', 'find_notebook', 'read_notebook']
 
 # %% ../../nbs/10_grids/05_parameters.ipynb #imports
 import ast
@@ -34,10 +34,11 @@ ProblemsFile = Annotated[str, "problems"]
 RecipeFile = Annotated[str, "recipe"]
 InputPath = Annotated[str, "path"]
 Text = Annotated[str, "text"]
+WorkFolder = Annotated[str, "work"]
 
 # %% ../../nbs/10_grids/05_parameters.ipynb #vocabulary
 _ROLES = {"ModelName": "model", "TaskName": "task", "PairsFile": "pairs", "RecipeFile": "recipe"}
-_ROLES |= {"ProblemsFile": "problems", "InputPath": "path", "Text": "text"}
+_ROLES |= {"ProblemsFile": "problems", "InputPath": "path", "Text": "text", "WorkFolder": "work"}
 _TYPES: dict[str, Any] = {
     kind.__name__: kind for kind in (int, float, bool, str, list, tuple, dict)
 }
@@ -139,13 +140,25 @@ class Notebook:
     code: list[tuple[str, list[str], str]]
     parameters: dict[str, Parameter]
     defaults: dict[str, Any]
+    required: tuple[str, ...] = ()  # declared with no value at all
+
+    @property
+    def work(self) -> str | None:
+        """The name of the parameter that is a `WorkFolder`."""
+        return next((name for name, one in self.parameters.items() if one.role == "work"), None)
+
+    @property
+    def bundled(self) -> bool:
+        """Whether this is one of the experiment notebooks that ship with scit."""
+        return self.path.parent.samefile(str(files("scit.experiments")))
 
     def check(self, name: str, value: Any) -> Any:
         """`value` as the notebook will receive it under `name`."""
-        if name == "out":
-            raise InputError("A grid gives each cell its own `out`. Remove it from the grid.")
+        reserved = ("out", self.work)
+        if name in reserved:
+            raise InputError(f"A grid gives each cell its own `{name}`. Remove it from the grid.")
         if name not in self.parameters:
-            remedy = near_miss(name, (known for known in self.parameters if known != "out"))
+            remedy = near_miss(name, (known for known in self.parameters if known not in reserved))
             raise InputError(f"{self.path.name} has no parameter `{name}`. {remedy}")
         return self.parameters[name].check(value)
 
@@ -207,5 +220,8 @@ def read_notebook(path: Path) -> Notebook:
         with suppress(ValueError, TypeError):  # A computed default stays unknown.
             defaults[name] = json.loads(json.dumps(ast.literal_eval(value or "...")))
         parameters[name] = _declare(name, annotation, defaults.get(name), uses_scit)
-    defaults.pop("out", None)
-    return Notebook(path, json.dumps(node), code, parameters, defaults)
+    reserved = ["out", *(name for name, one in parameters.items() if one.role == "work")]
+    defaults = {name: value for name, value in defaults.items() if name not in reserved}
+    assigned = [name for name, _, value in assignments if value is not None]
+    required = tuple(name for name in parameters if name not in (*assigned, *reserved))
+    return Notebook(path, json.dumps(node), code, parameters, defaults, required)

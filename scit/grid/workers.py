@@ -24,7 +24,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import psutil
 from pydantic import BaseModel, Field, ValidationError
@@ -32,6 +32,7 @@ from pydantic import BaseModel, Field, ValidationError
 from ..basics import InputError, parse_yaml, versions
 from .cells import EXECUTED, RECORD, Cell, refresh, scratch_folder, store
 from .identity import Job, Plan, current, library_fingerprint
+from ..own_code import LOG_VARIABLE, file_hash, read_log
 
 # %% ../../nbs/10_grids/25_workers.ipynb #cores
 def usable_cores() -> int:
@@ -64,7 +65,11 @@ def shares(workers: int | None, cells: int, cores: int, gpus: list[str]) -> list
     return [limits | {"CUDA_VISIBLE_DEVICES": ",".join(own)} for own in dealt]
 
 # %% ../../nbs/10_grids/25_workers.ipynb #papermill
-def _papermill(private: Path, values: dict[str, Any], folder: Path) -> str | None:
+_KERNEL = ["--ext=scit.own_code", "--HistoryManager.enabled=False"]
+_FEWER_COLLECTIONS = "import atexit, gc; gc.set_threshold(50_000); atexit.register(gc.freeze)"
+
+
+def _papermill(private: Path, values: dict[str, Any], plan: Plan) -> str | None:
     """Execute the notebook in `private`, in place. Returns its error, if it had one."""
     import papermill
     from jupyter_client.kernelspec import KernelSpecManager
@@ -79,10 +84,12 @@ def _papermill(private: Path, values: dict[str, Any], folder: Path) -> str | Non
 
     path = private / EXECUTED
     kernel = {"kernel_name": "python3", "language": "python", "kernel_manager_class": ThisPython}
+    arguments = [*_KERNEL, "-c", _FEWER_COLLECTIONS] if plan.bundled else _KERNEL
+    kernel |= {"extra_arguments": arguments}
     quiet = {"progress_bar": False, "store_widget_state": False}
     try:
         papermill.execute_notebook(
-            path, path, values, cwd=folder, start_timeout=600, **kernel, **quiet
+            path, path, values, cwd=plan.folder, start_timeout=600, **kernel, **quiet
         )
     except papermill.PapermillExecutionError as error:
         return f"{error.ename}: {error.evalue}"
@@ -104,22 +111,51 @@ def _for_keeping(text: str, job: Job, scratch: Path) -> str:
             cell["source"] = translate_parameters("python3", "python", job.injected, comment)
     return json.dumps(notebook, indent=1)
 
+# %% ../../nbs/10_grids/25_workers.ipynb #code
+def _code_ran(plan: Plan, job: Job, log: Path) -> dict[Path, str]:
+    generated = [job.cell.folder.parent.parent / ".scratch", job.cell.unfinished]
+    temporary = Path(tempfile.gettempdir())
+    if not plan.folder.is_relative_to(temporary):
+        generated.append(temporary)
+    ran = read_log(log).items()
+    return {path: digest for path, digest in ran if not any(map(path.is_relative_to, generated))}
+
+
+def _edited(code: dict[Path, str]) -> list[Path]:
+    return [path for path, digest in code.items() if file_hash(path) != digest]
+
+# %% ../../nbs/10_grids/25_workers.ipynb #work
+def _open_work(plan: Plan, job: Job) -> tuple[Path, Path]:
+    """The cell's work folder, and the log of the code that has worked in it."""
+    work, log = job.cell.unfinished / "work", job.cell.unfinished / "code.jsonl"
+    if _edited(_code_ran(plan, job, log)):
+        shutil.rmtree(job.cell.unfinished)
+    work.mkdir(parents=True, exist_ok=True)
+    return work, log
+
 # %% ../../nbs/10_grids/25_workers.ipynb #spoilt
-def _spoilt(plan: Plan, job: Job, scratch: Path) -> str | None:
+def _changed(plan: Plan, job: Job, code: dict[Path, str]) -> str | None:
     if library_fingerprint() != plan.library:
         return "scit itself changed while the grid ran. Run it again."
     for path, before in job.stamps.items():
         if current(path) != before:
             remedy = "Run it again or, if this is not an input, annotate its parameter as `Text`."
             return f"{path} changed while the grid ran. {remedy}"
+    for edited in filter(Path.exists, _edited(code)):
+        return f"{edited} changed while the grid ran. Run it again."
+    return None
+
+
+def _clash(scratch: Path) -> str | None:
     if (scratch / RECORD).exists() or (scratch / EXECUTED).exists():
         return f"The grid writes {RECORD} and {EXECUTED} in `out`. Give the results other names."
     return None
 
 # %% ../../nbs/10_grids/25_workers.ipynb #provenance
-def _provenance(started: float) -> dict[str, Any]:
+def _provenance(started: float, code: dict[Path, str], folder: Path) -> dict[str, Any]:
     return {
         "versions": versions(),
+        "code": {os.path.relpath(path, folder): code[path] for path in code if path.exists()},
         "threads": os.environ.get("OMP_NUM_THREADS"),
         "gpus": os.environ.get("CUDA_VISIBLE_DEVICES"),
         "slurm_job": os.environ.get("SLURM_JOB_ID"),
@@ -132,18 +168,30 @@ def _execute(plan: Plan, job: Job) -> None:
     with scratch_folder(job.cell) as scratch, tempfile.TemporaryDirectory() as private:
         if refresh(job.cell).status == "done":
             return
-        started, executed = time.time(), Path(private) / EXECUTED
+        started = time.time()
+        executed = Path(private) / EXECUTED
         executed.write_text(plan.source)
-        out = {"out": str(scratch)} if plan.takes_out else {}
-        error = _papermill(Path(private), job.injected | out, plan.folder)
-        error = error or _spoilt(plan, job, scratch)
+        folders = {"out": str(scratch)} if plan.takes_out else {}
+        log = Path(private) / "code.jsonl"
+        if plan.work:
+            work, log = _open_work(plan, job)
+            folders[plan.work] = str(work)
+        os.environ[LOG_VARIABLE] = str(log)
+
+        error = _papermill(Path(private), job.injected | folders, plan)
+        code = _code_ran(plan, job, log)
+        error = error or _changed(plan, job, code) or _clash(scratch)
         if error:
             error = error.replace(str(scratch), str(job.cell.folder))
             shutil.rmtree(scratch, ignore_errors=True)
             scratch.mkdir(exist_ok=True)
+
         (scratch / EXECUTED).write_text(_for_keeping(executed.read_text("utf-8"), job, scratch))
-        cell = replace(job.cell, status="done", error=error, provenance=_provenance(started))
-        store(replace(cell, status="failed") if error else cell, scratch)
+        status: Literal["done", "failed"] = "failed" if error else "done"
+        provenance = _provenance(started, code, plan.folder)
+        store(replace(job.cell, status=status, error=error, provenance=provenance), scratch)
+        if not error:
+            shutil.rmtree(job.cell.unfinished, ignore_errors=True)
 
 # %% ../../nbs/10_grids/25_workers.ipynb #serve
 def _abandon(*_: object) -> None:

@@ -139,6 +139,10 @@ class Recipe(_Strict):
     precision: Literal["float32", "bfloat16"] = "float32"
     store_as: Literal["float32", "float16"] = "float32"
 
+    def task_list(self) -> list[Any]:
+        """The tasks that `tasks` names, in whichever form it does."""
+        return [self.tasks] if isinstance(self.tasks, str) else list(self.tasks or ())
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         for message, made in _mistakes(self).items():

@@ -31,7 +31,7 @@ _HOMES = {
     "close_up": "questions.closeups",
     "record": "engine",
     "Case": "engine",
-    "compare": "results.comparison",
+    "compare": "collect",
     "train": "training.loop",
     "wrap": "checkpoints.wrapping",
     "read_pairs": "pair_files",

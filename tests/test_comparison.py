@@ -10,7 +10,8 @@ import pytest
 
 import scit
 from scit.basics import InputError
-from scit.results.comparison import ACCURACY, GAP, LATENT, PROMPT, compare
+from scit.collect import compare
+from scit.questions.verdicts import ACCURACY, GAP, LATENT, PROMPT
 from scit.stats import difference_interval
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -21,9 +21,9 @@ from scit.basics import InputError, write_text
 from scit.battery import Chart, Experiment
 from scit.engine.summaries import measure
 from scit.patching import Patch
+from scit.questions.before_after import SCORED, WRITTEN
 from scit.questions.verdicts import digest
 from scit.results import check_out, read_result, save_result, write_table
-from scit.results.evidence import SCORED, WRITTEN, verdict_examples
 from scit.results.examples import MAX_EXAMPLES, browser
 from scit.results.report import render_report, report_of
 from scit.study.terms import describe
@@ -40,7 +40,7 @@ def verdict():
 @pytest.fixture
 def no_figures(monkeypatch):
     monkeypatch.setattr("scit.results.report.report_of", lambda result: result.headline.encode())
-    monkeypatch.setattr("scit.results.pages.page_files", lambda page, grid: {"report.html": page})
+    monkeypatch.setattr("scit.results.pages.page_files", lambda page, back: {"report.html": page})
 
 
 @pytest.fixture(scope="module")
@@ -245,7 +245,7 @@ def test_a_saved_run_has_its_pairs_figures_and_numbers(natural, tmp_path):
 
 
 def test_an_example_is_a_hit_just_when_its_answer_is_the_expected_one(natural):
-    examples = verdict_examples(natural)
+    examples = natural.examples()
     written = examples["patch"].str.endswith(WRITTEN)
     after = examples["after"].where(~written, examples["after"].str.split().str[-1])
     assert ((after == examples["expected"]) == examples["hit"]).all()

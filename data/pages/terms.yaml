@@ -1,4 +1,4 @@
-# The words that label figures and tables. Under each exhibit, a report lists those that it uses.
+# The words that label figures and tables, by kind of result. Under each exhibit, a report lists those that it uses.
 verdict:
   recipient: The problem that the model is run on.
   oracle: The matched problem, which differs from the recipient in a value or two, and so in its answer.
@@ -14,6 +14,13 @@ verdict:
   K/V: Keys and values together.
   kv: Keys and values together; k is keys alone, and v values.
   clean: With no patch.
+  matched problem: The oracle, which differs from the problem that is run in a value or two, and so in its answer.
+  all inputs changed: As a source, a problem with other values for all that the prompt shows.
+  random: As a source, an unrelated problem.
+  same answer: As a source, another problem whose answer is the matched problem's.
+  same intermediate: As a source, another problem with the matched problem's intermediate value.
+  partly matched: As a source, a problem that shares only some of the matched problem's values.
+  reworded: As a source, the same problem in other words.
   by rank: Likelier than each of the pair's few other candidate answers.
   in writing: Produced by the model when it decodes greedily.
   candidate: One of the few answers that are scored for a pair.
@@ -25,7 +32,7 @@ verdict:
   selection pair: A pair that was used to choose layers or heads, and so is not used to test them.
   floor: The rate that a part must reach to be called the carrier.
   ceiling: The rate that its rival must stay under.
-mechanism:
+usage: &mechanism
   latent: One step of reasoning that the model takes as a vector, and not as a word. They count from 1.
   rollout: The run of latent steps between the prompt and the answer.
   h: The vector that is fed back as a latent step's input. h3 is the third.
@@ -39,3 +46,4 @@ mechanism:
   probe: A linear map, fitted on other problems, that reads a value from a vector.
   logit lens: Reading a vector as if it were about to be decoded into a token.
   field: A named stretch of the prompt, such as one of its numbers.
+trace: *mechanism

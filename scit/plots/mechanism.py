@@ -512,28 +512,26 @@ def _trace_figures(traced: Trace) -> Iterator[tuple[str, Figure | None, pd.DataF
     yield "variables", None, tables["variables"]
 
 # %% ../../nbs/07_questions/65_mechanism_plots.ipynb #exhibits
+def _close_up(result: Usage | Trace) -> list[Exhibit]:
+    if "closeup_tokens" not in result.tables or result.pairs is None:
+        return []
+    tokens, replies = result.tables["closeup_tokens"], result.tables["closeup_replies"]
+    pair = result.pairs.iloc[int(replies["pair"].iloc[0])]
+    title, caption = _CAPTIONS["closeup_tokens"]
+    problem = f"The problem is “{pair['recipient']}”, whose answer is {pair['answer_recipient']}."
+    donor = f"The donor is “{pair['source']}”, whose answer is {pair['answer_source']}."
+    if "follows" in replies:
+        donor += " “follows” names the donor's values that would explain a reply."
+    heading = "What it wrote under each patch"
+    both = [
+        Exhibit("closeup_tokens", title, f"{problem} {caption}", plot_tokens(tokens), tokens),
+        Exhibit("closeup_replies", heading, donor, None, replies.drop(columns="pair")),
+    ]
+    return [exhibit._replace(section="close-up") for exhibit in both]
+
+
 def exhibits(result: Usage | Trace) -> list[Exhibit]:
-    """Every figure and table of a result's report."""
+    """Every figure and table in the report of a usage result or a trace."""
     parts = _usage_figures(result) if isinstance(result, Usage) else _trace_figures(result)
     shown = [Exhibit(name, *_CAPTIONS[name], figure, table) for name, figure, table in parts]
-    if "closeup_tokens" in result.tables and result.pairs is not None:
-        tokens, replies = result.tables["closeup_tokens"], result.tables["closeup_replies"]
-        pair = result.pairs.iloc[int(replies["pair"].iloc[0])]
-        title, caption = _CAPTIONS["closeup_tokens"]
-        problem = (
-            f"The problem is “{pair['recipient']}”, whose answer is {pair['answer_recipient']}."
-        )
-        donor = f"The donor is “{pair['source']}”, whose answer is {pair['answer_source']}."
-        if "follows" in replies:
-            donor += " “follows” names the donor's values that would explain a reply."
-        shown += [
-            Exhibit("closeup_tokens", title, f"{problem} {caption}", plot_tokens(tokens), tokens),
-            Exhibit(
-                "closeup_replies",
-                "What it wrote under each patch",
-                donor,
-                None,
-                replies.drop(columns="pair"),
-            ),
-        ]
-    return shown
+    return shown + _close_up(result)

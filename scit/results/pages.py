@@ -53,6 +53,7 @@ class Report:
     not_run: Mapping[str, str] = field(default_factory=dict)
     terms: Mapping[str, str] = field(default_factory=dict)
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    parts: Mapping[str, "Report"] = field(default_factory=dict)  # with pages of their own
 
     def exhibits(self) -> list[Exhibit]:
         """The picture, and then every other exhibit."""
@@ -108,6 +109,7 @@ def _drawn(exhibit: Exhibit, files: dict[str, bytes] | None) -> dict[str, Any]:
     if exhibit.table is not None and not any("CSV" in words for words in exhibit.files):
         written["csv"] = format_table(exhibit.table, ".csv").encode()
     files |= {f"{stem}.{suffix}": content for suffix, content in written.items()}
+    files |= {name: text.encode() for name, text in exhibit.texts.items()}
     own = {suffix.upper(): f"{stem}.{suffix}" for suffix in written}
     return shown | {"files": own | dict(exhibit.files)}
 
@@ -175,15 +177,16 @@ def _anchors(report: Report) -> dict[str, str]:
     return anchors
 
 
-def _links(report: Report, grid: str | None) -> dict[str, str]:
+def _links(report: Report, back: Mapping[str, str]) -> dict[str, str]:
     names = ["answer", *(section.name for section in report.sections)]
     names += ["terms", "settings"] if report.terms else ["settings"]
-    back = {"\N{LEFTWARDS ARROW} Grid": grid} if grid else {}
-    return back | {name.capitalize(): f"#{name}" for name in names}
+    return {f"\N{LEFTWARDS ARROW} {words}": address for words, address in back.items()} | {
+        name.capitalize(): f"#{name}" for name in names
+    }
 
 # %% ../../nbs/09_results/30_pages.ipynb #page
 def render_page(
-    report: Report, files: dict[str, bytes] | None = None, grid: str | None = None
+    report: Report, files: dict[str, bytes] | None = None, back: Mapping[str, str] | None = None
 ) -> str:
     """A report as HTML. With `files`, it links to its figures' files, which are added there."""
     used = {one.name: _used_in(one, report.terms) for one in report.exhibits()}
@@ -196,15 +199,19 @@ def render_page(
         for part in report.sections
     ]
     context = {"report": report, "summary": report.summary, "picture": picture}
-    context |= {"sections": sections, "anchors": _anchors(report), "links": _links(report, grid)}
+    context |= {
+        "sections": sections,
+        "anchors": _anchors(report),
+        "links": _links(report, back or {}),
+    }
     title = f"{report.summary.headline} ({report.subject})"
     return render("report.html", context | {"title": title, "used": used})
 
 # %% ../../nbs/09_results/30_pages.ipynb #write
-def page_files(report: Report, grid: str | None = None) -> dict[str, bytes]:
-    """`report.html` and the files that it links to, by name. `grid` leads back to a grid."""
+def page_files(report: Report, back: Mapping[str, str] | None = None) -> dict[str, bytes]:
+    """`report.html` and the files that it links to, by name. `back` has links to pages above."""
     files: dict[str, bytes] = {}
-    page = render_page(report, files, grid)
+    page = render_page(report, files, back)
     return files | {"report.html": page.encode(errors="replace")}
 
 

@@ -114,6 +114,7 @@ class Exhibit(NamedTuple):
     section: str = "evidence"  # the part of a report that it belongs in
     group: str = ""  # a heading within that section
     topics: Sequence[str] = ()  # of the sentences that link to it, besides its name
+    texts: Mapping[str, str] = {}  # further files to write beside the page, by name
 
 # %% ../../nbs/05_study/40_style.ipynb #levels
 def levels(column: pd.Series) -> Sequence[Any]:

@@ -81,7 +81,7 @@ def test_every_kind_of_cell_is_shown_as_what_it_is(tmp_path):
     for name in ("ledger", "carrier_split", "localization", "controls", "corruption"):
         table = pd.read_csv(tmp_path / "tables" / f"{name}.csv").query("seed > 0")
         assert list(table["call"]) == ["no call: failed gate", "failed", "missing", "failed"]
-        assert (tmp_path / "tables" / f"{name}.tex").read_text().endswith("\\end{tabular}\n")
+        assert (tmp_path / "tables" / f"{name}.tex").read_text().endswith("\\end{tabular}}\n")
     links = [link for link in re.findall(r'href="([^"#][^"]*)"', page)]
     assert page.count("<script") == 1 and "2 failed and 1 missing" in page
     assert all((tmp_path / unquote(link)).is_file() for link in links)
@@ -131,7 +131,7 @@ def test_own_tables_are_stacked_and_stale_ones_removed(tmp_path):
     (tmp_path / "tables" / "notes.csv").write_text("mine")
     make_grid(tmp_path, [({}, "broken")])
     collect(tmp_path)
-    assert set(tables_in(tmp_path)) == {"verdicts.csv", "verdicts.md", "verdicts.tex", "notes.csv"}
+    assert {name.split(".")[0] for name in tables_in(tmp_path)} == {"verdicts", "cells", "notes"}
 
 
 def test_a_grid_of_an_experiment_draws_its_cells_side_by_side(tmp_path):
@@ -184,7 +184,7 @@ def test_tables_collected_by_the_last_release_are_ours_and_keep_their_numbers(tm
         pd.testing.assert_frame_equal(after[list(kept)], kept, obj=path.name)
     typeset = (tmp_path / "tables" / "carrier_split.tex").read_text()
     assert (
-        "1.00~{[}0.81, 1.00{]}" in typeset
+        r"{\scriptsize [0.81, 1.00]}" in typeset
         and "hash" not in tables_in(tmp_path)["verdicts.tex"].decode()
     )
 

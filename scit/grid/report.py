@@ -153,6 +153,8 @@ def _without_axes(table: pd.DataFrame, axes: Sequence[str]) -> pd.DataFrame:
 def as_shown(table: pd.DataFrame, axes: Sequence[str]) -> pd.DataFrame:
     """One of our tables as people get it, with each interval beside its estimate."""
     shown = with_intervals(_without_axes(table, axes))
+    for name in shown.filter(regex="_written$|^decoded_").select_dtypes(float):
+        shown[name] = shown[name].map("{:.2f}".format, na_action="ignore")
     if "call" in shown:
         shown = shown.drop(columns="segment", errors="ignore")
     present = [axis for axis in axes if axis in table]

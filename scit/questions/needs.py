@@ -183,6 +183,12 @@ class Usage(Result):
     """What a model needs of its latents. If `needs` is None, `reason` says why."""
 
     kind: ClassVar[str] = "usage"
+    unit: ClassVar[str] = "problem"
+    method: ClassVar[str] = "The latents were replaced or left out, to see what the model needs."
+    rates_mean: ClassVar[str] = (
+        "Accuracy is of greedy answers: undisturbed, with no latents, and with another problem's "
+        "fed-back vectors or cache entries."
+    )
     needs: str | None
     reason: str | None
     guess: float

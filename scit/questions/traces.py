@@ -249,6 +249,12 @@ class Trace(Result):
     """Which sites hold which values. If none could be named, `reason` says why."""
 
     kind: ClassVar[str] = "trace"
+    method: ClassVar[str] = (
+        "Single latents were swapped for another problem's, to see which value each holds."
+    )
+    rates_mean: ClassVar[str] = (
+        "A value's rate is the share of pairs in which the answer followed it from its best site."
+    )
     reason: str | None
     accuracy: dict[str, Any]  # rate, low, high and n: unpatched, and before any selection
     guess: float

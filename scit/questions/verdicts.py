@@ -268,7 +268,8 @@ def _rates(verdict: Verdict) -> dict[str, Rate]:
         rates[GAP] = Rate(**vars(paired), is_difference=True)
     tried = verdict.about.get("selection")
     if tried:
-        rates[ACCURACY] = Rate(tried["accuracy"], tried["low"], tried["high"], tried["tried"])
+        problems = tried.get("problems", tried["tried"])
+        rates[ACCURACY] = Rate(tried["accuracy"], tried["low"], tried["high"], problems)
     return rates
 
 # %% ../../nbs/07_questions/36_verdicts.ipynb #examples

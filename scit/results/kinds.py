@@ -12,23 +12,32 @@ from pathlib import Path
 # %% ../../nbs/09_results/22_kinds.ipynb #kinds
 @dataclass(frozen=True)
 class Kind:
-    """Where a kind of result is defined, each as `module:name`."""
+    """Where a kind of result is defined, each as `module:name`, and what it writes."""
 
     result: str  # a subclass of `Result`
     exhibits: str  # a function from such a result to a list of `Exhibit`, the lead picture first
-    command: str = ""  # that of `scit`, if it is not named after the kind
-    table: str = ""  # a grid's table of these results' lines, likewise
+    writes: str = ""  # the names of its tables and exhibits, so that a folder is checked in time
+    parts: tuple[str, ...] = ()  # the kinds that it holds, each in a folder of that name
+    table: str = ""  # a grid's table of these results' lines, if it is not named after the kind
 
 
 KINDS = {
+    "usage": Kind(
+        "scit.questions.needs:Usage",
+        "scit.plots.mechanism:exhibits",
+        writes="needs replacements counts steps influence closeup_*",
+    ),
     "verdict": Kind(
         "scit.questions.verdicts:Verdict",
         "scit.results.verdict_page:exhibits",
-        command="run",
+        writes="verdict_* *_audit staged_agreement",
         table="carrier_split",
     ),
-    "usage": Kind("scit.questions.needs:Usage", "scit.plots.mechanism:exhibits"),
-    "trace": Kind("scit.questions.traces:Trace", "scit.plots.mechanism:exhibits"),
+    "trace": Kind(
+        "scit.questions.traces:Trace",
+        "scit.plots.mechanism:exhibits",
+        writes="timeline sites variables lens readers narrowing subspaces prompt closeup_*",
+    ),
 }
 
 # %% ../../nbs/09_results/22_kinds.ipynb #kind-in

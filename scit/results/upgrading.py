@@ -77,8 +77,7 @@ def _record_from_1(old: Mapping[str, Any], rows: pd.DataFrame) -> dict[str, Any]
     for check in checks:
         parsed = Check.from_dict(check)
         check["pivotal"] = (parsed.test, parsed.subject) in pivotal
-    part = old["segment"] or "latent"
-    return record | {"checks": checks, "solvable": today.solvable, "battery_segment": part}
+    return record | {"checks": checks, "solvable": today.solvable}
 
 
 def _first_pair(record: Mapping[str, Any]) -> pd.DataFrame:

@@ -48,7 +48,7 @@ def _drawn_columns(table: pd.DataFrame, ranks_heads: bool) -> pd.DataFrame:
     numbers = ["rate", "value", "low", "high"]
     if ranks_heads:
         numbers += ["margin", "margin_low", "margin_high", "screen"]
-    if "source" in labels:
+    if labels[0] == "source":
         numbers.append("own_win")
     shown = in_words(table.filter(dict.fromkeys([*labels, *numbers])))
     return shown.rename(columns={"own_win": "source's own answer", "back": "steps before the stop"})

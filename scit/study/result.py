@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'Selection', 'Provenance', 'provenance', 'sample_notes', 'pair_table', 'Sentence', 'Summary',
-           'as_text', 'as_card', 'Result']
+           'as_text', 'as_card', 'Rate', 'Result', 'units_of']
 
 # %% ../../nbs/05_study/05_result.ipynb #imports
 import dataclasses
@@ -20,6 +20,7 @@ import pandas as pd
 
 from ..basics import versions
 from ..pairs import Pair
+from ..stats import rate_interval
 
 # %% ../../nbs/05_study/05_result.ipynb #provenance
 class Selection(TypedDict):
@@ -198,6 +199,19 @@ def as_card(summary: Summary) -> str:
     style = f"border-left:6px solid {colour};padding:.2em 1em"
     return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{"".join(parts)}</div>'
 
+# %% ../../nbs/05_study/05_result.ipynb #rate
+@dataclass(frozen=True, eq=False)
+class Rate:
+    """A headline number with its 95% interval, from `n` pairs."""
+
+    value: float
+    low: float
+    high: float
+    n: int
+    outcomes: pd.Series | None = None  # by pair, if they are known
+    of: "Result | None" = None  # whose pairs those are
+    is_difference: bool = False  # between two of one result's rates
+
 # %% ../../nbs/05_study/05_result.ipynb #tuples
 def _as_tuples(value: Any) -> Any:
     return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
@@ -207,7 +221,10 @@ def _as_tuples(value: Any) -> Any:
 class Result:
     """The rows, the problems, the tables and the provenance behind an answer."""
 
-    kind: ClassVar[str]
+    kind: ClassVar[str]  # names the index file, and the kind's line in `scit.results.kinds`
+    unit: ClassVar[str] = "pair"  # or "problem": what its rates count
+    method: ClassVar[str] = ""  # what is done to the model, in a sentence
+    rates_mean: ClassVar[str] = ""  # what its rates are, for a caption
     rows: pd.DataFrame | None = None
     pairs: pd.DataFrame | None = None
     tables: Mapping[str, pd.DataFrame] = dataclasses.field(default_factory=dict)
@@ -216,6 +233,45 @@ class Result:
     def summary(self) -> Summary:
         """The result in plain words."""
         raise NotImplementedError
+
+    def line(self) -> dict[str, Any]:
+        """One flat row, for a table of many results. `call` is the answer in a few words."""
+        return {"call": self.headline}
+
+    def outcomes(self) -> pd.DataFrame:
+        """By pair, a column for each headline rate. NaN where a pair does not count."""
+        return pd.DataFrame()
+
+    def rates(self) -> dict[str, Rate]:
+        """The headline numbers by name: the means of `outcomes`, and then those of its parts."""
+        return _rates(self)
+
+    def examples(self) -> pd.DataFrame:
+        """A row for each `pair` and `patch`: the answer `before` and `after`, `expected`, `hit`."""
+        return pd.DataFrame()
+
+    def not_run(self) -> dict[str, str]:
+        """What was left out, and why."""
+        return dict(self.about.get("not_run", {}))
+
+    def parts(self) -> "dict[str, Result]":
+        """The fields that hold results of their own. Each is saved in a folder of that name."""
+        return {name: value for name, value in _own(self).items() if isinstance(value, Result)}
+
+    def judged(self, thresholds: Any) -> Self:
+        """The result under changed `Thresholds`, which only a verdict heeds."""
+        parts = {name: part.judged(thresholds) for name, part in self.parts().items()}
+        return dataclasses.replace(self, **cast(Any, parts)) if parts else self
+
+    def digest(self) -> Any:
+        """What a grid keeps in order to judge it again. None if it cannot be."""
+        return None
+
+    def same_numbers(self, other: Self) -> bool:
+        """Whether a rerun with these tables could differ from this result by rounding alone."""
+        rated = [name for name, table in self.tables.items() if "rate" in table]
+        shifts = (self.tables[name]["rate"] - other.tables[name]["rate"] for name in rated)
+        return not any(shift.abs().max() > 0.1 for shift in shifts)
 
     @property
     def headline(self) -> str:
@@ -228,13 +284,13 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the tables, as plain data."""
-        own = {name: value for name, value in vars(self).items() if name not in _SHARED}
+        own = {name: value for name, value in _own(self).items() if name not in self.parts()}
         words = {"headline": self.headline, "explanation": self.explain()}
         return {"kind": self.kind, **own, **words, **self.about}
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any], **frames: Any) -> Self:
-        """The inverse of `to_dict`, given `rows`, `pairs` and `tables`."""
+        """The inverse of `to_dict`, given `rows`, `pairs`, `tables` and any parts."""
         names = {field.name for field in dataclasses.fields(cls)} - _SHARED
         own = {name: _as_tuples(value) for name, value in record.items() if name in names}
         about = {name: value for name, value in record.items() if name not in names | _DERIVED}
@@ -248,4 +304,29 @@ class Result:
 
 
 _SHARED = {field.name for field in dataclasses.fields(Result)}
-_DERIVED = {"kind", "headline", "explanation", "files", "tables"}
+_DERIVED = {"kind", "headline", "explanation", "files", "tables", "parts"}
+
+# %% ../../nbs/05_study/05_result.ipynb #rates
+def _own(result: Result) -> dict[str, Any]:
+    names = [field.name for field in dataclasses.fields(result) if field.name not in _SHARED]
+    return {name: getattr(result, name) for name in names}
+
+
+def units_of(result: Result, pairs: pd.Index) -> Any:
+    """For each of these pairs, a label that is the same where the recipient is. None if unknown."""
+    if result.pairs is None:
+        return None
+    prompts = result.pairs.set_index("pair")["recipient"].reindex(pairs)
+    return None if prompts.isna().any() else prompts.to_numpy()
+
+
+def _rates(result: Result) -> dict[str, Rate]:
+    rates = {}
+    for name, column in result.outcomes().items():
+        wins = column.dropna()
+        if len(wins):
+            low, high = rate_interval(wins, units_of(result, wins.index))
+            rates[str(name)] = Rate(float(wins.mean()), low, high, len(wins), wins, result)
+    for part in result.parts().values():
+        rates |= {name: rate for name, rate in part.rates().items() if name not in rates}
+    return rates

@@ -1,5 +1,6 @@
 # What published checkpoints do not say about themselves. See docs/checkpoints.md.
 # Revisions and file names are as reported by people who downloaded the releases.
+# lora_alpha is given only where the authors' own evaluation script sets it.
 # A family is its layout's usual one unless named. A plain layout brings its own config.json.
 releases:
   zen-E/CODI-gpt2:
@@ -42,6 +43,7 @@ releases:
     backbone: meta-llama/Llama-3.1-8B-Instruct
     steps: 6
     lora_alpha: 32
+    half: float16  # its 16-bit type; bfloat16 is reported to halve its accuracy
     weights: model-00001-of-00007.safetensors
     revision: de14926b5164b3ecdfbd7d383f235a4d5b983d7d
   internlm/SIM_COT-GPT2-Coconut:
@@ -71,13 +73,12 @@ releases:
     family: cywinski-answer-only
     backbone: meta-llama/Llama-3.2-1B-Instruct
     steps: 6
-    lora_alpha: 32
   cds-jb/codi_qwen3-8b-answer_only:
     layout: codi
     family: cywinski-answer-only
     backbone: Qwen/Qwen3-8B
     steps: 6
-    lora_alpha: 32
+    assumed: The text around the latents is taken to be cywinski-answer-only's, from the model's name.
   ModalityDance/latent-tts-coconut:
     layout: plain
     family: coconut
@@ -97,7 +98,6 @@ releases:
     layout: colar
     backbone: meta-llama/Llama-3.2-1B-Instruct
     steps: 64
-    lora_alpha: 32
     weights: logs/colar/qsa-gsm/colar-final/checkpoints/colar_best.ckpt
   DJCheng/LLaMA3.2-1B-Instruct-Latent-SFT-Top10:
     layout: plain

@@ -25,6 +25,7 @@ from tiny_checkpoints import (
     write_base,
     write_shards,
 )
+from transformers import AutoModelForCausalLM
 
 from scit import locations
 from scit.basics import InputError
@@ -130,7 +131,10 @@ def test_alpha_is_assumed_aloud_or_given(base, tmp_path):
     guessed = load(path, backbone=base, steps=2).settings
     assert (guessed["lora_alpha"], guessed["lora_rank"]) == (32, 4) and "32" in guessed["assumed"]
     model = load(path, backbone=base, steps=2, lora_alpha=8, device="cpu")
-    assert "assumed" not in model.settings and model.trained_steps is None
+    assert "lora_alpha" not in model.settings["assumed"] and model.trained_steps is None
+    assert "taken to be codi's" in model.settings["assumed"]
+    named = load(path, backbone=base, steps=2, lora_alpha=8, family="codi")
+    assert "assumed" not in named.settings
     assert_same(model, lm)
 
 
@@ -408,3 +412,21 @@ def test_fingerprints_import_no_heavy_library(own):
         "assert not {'torch', 'transformers', 'pandas'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code, own]).returncode == 0
+
+
+def test_a_tokenizer_that_names_the_wrong_class_keeps_its_spaces(tmp_path):
+    AutoModelForCausalLM.from_config(tiny_config()).save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    named = {"tokenizer_class": "LlamaTokenizerFast", "eos_token": "</s>", "unk_token": None}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(named))
+    assert load(tmp_path).tokens("Tom has 3.") == byte_tokenizer().encode("Tom has 3.")
+
+
+def test_a_model_that_does_not_fit_is_refused_with_a_remedy(monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.setattr("scit.checkpoints.building.free_memory", lambda device: -(2**50))
+        with pytest.raises(InputError, match=r"needs 0\.0 GB.*set dtype to bfloat16"):
+            load("tiny-chain")
+    monkeypatch.setattr("scit.checkpoints.building.fill", lambda *_: torch.empty(2**60))
+    with pytest.raises(InputError, match=r"not enough memory on cpu.*set dtype to bfloat16"):
+        load("tiny-chain", device="cpu")

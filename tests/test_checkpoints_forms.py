@@ -135,7 +135,7 @@ def test_codi_with_an_adapter_config_beside_it(options, base, tmp_path):
     peft.active_peft_config.save_pretrained(tmp_path)
     model = opened(nn.ModuleDict({"codi": peft}).state_dict(), base, tmp_path)
     assert_same(model, peft)
-    assert model.settings["lora_alpha"] == 6 and "assumed" not in model.settings
+    assert model.settings["lora_alpha"] == 6 and "lora_alpha" not in model.settings["assumed"]
 
 
 @pytest.mark.parametrize(

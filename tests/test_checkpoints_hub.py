@@ -265,3 +265,11 @@ def test_models_in_one_repository_are_told_apart(hub):
     hub.online = False
     with pytest.raises(InputError, match="no known model"):  # A mistyped path goes nowhere.
         load("lab/runs/t2")
+
+
+def test_the_largest_sim_cot_release_takes_float16_for_its_sixteen_bits(hub, monkeypatch):
+    monkeypatch.setattr("scit.checkpoints.default_dtype", lambda *_: torch.bfloat16)  # as on a GPU
+    names = [f"internlm/SIM_COT-LLaMA3-CODI-{size}" for size in ("1B", "3B", "8B")]
+    for name in names:
+        publish(hub, name)
+    assert [load(name).lm.dtype for name in names[1:]] == [torch.bfloat16, torch.float16]

@@ -7,7 +7,8 @@ __all__ = ['choose_device', 'load']
 
 # %% ../../nbs/03_models/55_checkpoints.ipynb #imports
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,8 @@ from scit.locations import (
 )
 from ..locations import fingerprint as fingerprint
 from ..models import LatentModel, check_steps, inspection
+from ..models.architectures import name_of
+from ..models.layouts import LOOP_COUNTS, check_loops
 from ..models.steps import StopRule
 
 # %% ../../nbs/03_models/55_checkpoints.ipynb #device
@@ -86,6 +89,7 @@ def _dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
 class _Request:
     backbone: str | Path | None
     steps: int | None
+    loops: int | None
     lora_alpha: float | None
     device: torch.device
     dtype: torch.dtype | None
@@ -104,6 +108,7 @@ class _Request:
             example = '{"enable_thinking": False}'
             raise InputError(f"template is {self.template!r}; give options, such as {example}.")
         check_steps(0 if self.steps is None else self.steps)
+        check_loops(1 if self.loops is None else self.loops)
         alpha = self.lora_alpha
         if alpha is not None and not (isinstance(alpha, int | float) and 0 < alpha < math.inf):
             raise InputError(f"lora_alpha is {alpha!r}; use a positive number.")
@@ -170,6 +175,8 @@ def _read(where: Location, asked: _Request) -> _Reading:
             assumed.append(f"This is taken to be {where.release}, from its folder and file names.")
     backbone = backbone_of(where, asked.backbone)
     base = named_base(backbone, where) if backbone else base_in(where)
+    if base and asked.loops not in (None, 1) and name_of(base.config) not in LOOP_COUNTS:
+        asked.refuse(("loops",), f"{where.name} does not loop")
     contents = survey(open_weights(where), where.name)
     if contents.layout != preset.get("layout", contents.layout):
         raise InputError(f"This is not the published {where.name}; rename its folder.")
@@ -244,6 +251,11 @@ def _foreign(where: Location, asked: _Request) -> LatentModel:
     ordinary = contents.layout == "plain" and not contents.step
     if not family and not (ordinary and (asked.style or asked.latent is not None)):
         family = preset.get("layout") or usual_family(contents, base, where.name)
+        if family and not preset:
+            reading.assumed.append(
+                f"The text around the latents is taken to be {family}'s, which weights do not "
+                "show; set family if training differed."
+            )
     planned = plan(base.config, _parts(reading, asked), where.name)
     model = (
         _of_family(family, reading, planned, asked)
@@ -258,6 +270,8 @@ def _foreign(where: Location, asked: _Request) -> LatentModel:
 # %% ../../nbs/03_models/55_checkpoints.ipynb #of-family
 def _build(planned: Plan, asked: _Request, where: Location) -> Any:
     dtype = asked.dtype or default_dtype(planned.sources, asked.device)
+    if not asked.dtype and dtype == torch.bfloat16:
+        dtype = _DTYPES[releases().get(where.release or "", {}).get("half", "bfloat16")]
     return build(planned, dtype, asked.device, where.name)
 
 
@@ -317,12 +331,27 @@ def _from_function(name: str, revision: str | None, asked: _Request, move: bool)
     steps = model.steps if asked.steps is None else asked.steps
     return replace(model, steps=steps, stop=model.stop if steps else None)
 
+# %% ../../nbs/03_models/55_checkpoints.ipynb #memory
+@contextmanager
+def _enough_memory(model: str | Path, asked: _Request) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not inspection.is_out_of_memory(error.__cause__ or error):
+            raise
+        halve = "" if asked.dtype in (torch.bfloat16, torch.float16) else "set dtype to bfloat16, "
+        raise InputError(
+            f"There is not enough memory on {asked.device} to load {model}; {halve}free some, "
+            "or choose another device."
+        ) from None
+
 # %% ../../nbs/03_models/55_checkpoints.ipynb #load
 def load(
     model: str | Path = "tiny-latent-tail",
     *,
     backbone: str | Path | None = None,
     steps: int | None = None,
+    loops: int | None = None,
     lora_alpha: float | None = None,
     family: str | None = None,
     latent: str | nn.Module | None = None,
@@ -340,7 +369,8 @@ def load(
     """Open a bundled model, a Hub repository, a folder, a weight file or `"module:function"`.
 
     `backbone`, `steps`, `lora_alpha` and `family` say what a bare weight file cannot. With a `stop`
-    rule, `steps` is the most that are taken. `noise_seed` seeds a step that samples.
+    rule, `steps` is the most that are taken. `noise_seed` seeds a step that samples. `loops` runs
+    a looped model so many times, in place of its usual count.
 
     An ordinary language model has no steps, and its `style` is "answer_only" or "scratchpad".
     With `latent="text"` its written reasoning is its steps, and with `latent="soft"` it thinks in
@@ -351,6 +381,7 @@ def load(
     asked = _Request(
         backbone=backbone,
         steps=steps,
+        loops=loops,
         lora_alpha=lora_alpha,
         device=choose_device(device),
         dtype=_dtype(dtype),
@@ -368,10 +399,14 @@ def load(
         raise InputError(
             "before_answer needs thoughts that can be read; set latent to text or soft."
         )
-    if names_function(model):
-        opened = _from_function(str(model), revision, asked, move=device is not None)
-    else:
-        opened = _from_checkpoint(model, revision, asked)
+    with _enough_memory(model, asked):
+        if names_function(model):
+            opened = _from_function(str(model), revision, asked, move=device is not None)
+        else:
+            opened = _from_checkpoint(model, revision, asked)
+    opened = opened if loops is None else opened.with_loops(loops)
+    if hasattr(opened.lm.config, "state_seed") and noise_seed:  # Huginn starts from noise
+        opened.lm.config.state_seed = noise_seed
     opened = replace(
         opened,
         stop=stop or opened.stop,
@@ -380,7 +415,7 @@ def load(
         as_loaded=inspection.fingerprint(opened.lm, opened.projection),
     )
     given: dict[str, Any] = {"model": model, "backbone": backbone, "steps": steps}
-    given |= {"lora_alpha": lora_alpha}
+    given |= {"loops": loops, "lora_alpha": lora_alpha}
     given |= {"family": family, "latent": latent, "cue": cue, "stop": stop, "style": style}
     given |= {"temperature": temperature, "template": dict(template) if template else None}
     given |= {"before_answer": bool(before_answer) or None}

@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
@@ -43,13 +44,15 @@ from scit.locations import (
     locate,
 )
 from ..models import Format, LatentModel
-from ..models.architectures import check_architecture, quiet_transformers
+from ..models.architectures import check_architecture, quiet_transformers, runnable_type
 from ..models.checking import rehearse
+from ..models.inspection import free_memory
 
 # %% ../../nbs/03_models/45_building.ipynb #config
 def make_config(values: Mapping[str, Any], where: object) -> Any:
     """The transformers configuration with these values."""
-    if not isinstance(kind := values["model_type"], str) or kind not in CONFIG_MAPPING:
+    kind = runnable_type(str(values["model_type"]))
+    if kind not in CONFIG_MAPPING:
         raise InputError(
             f"transformers has no {kind} architecture, and scit runs no code from a checkpoint; "
             f"open {where} yourself and call scit.wrap."
@@ -59,7 +62,7 @@ def make_config(values: Mapping[str, Any], where: object) -> Any:
     kept = {k: v for k, v in values.items() if k[:1] != "_" and not k.endswith("_implementation")}
     try:
         with quiet_transformers():
-            whole = AutoConfig.for_model(**kept)
+            whole = AutoConfig.for_model(**kept | {"model_type": kind})
     except Exception as error:  # transformers' validators have their own exception classes
         raise InputError(
             f"The configuration of {where} is invalid ({' '.join(str(error).split())}); correct it."
@@ -391,8 +394,21 @@ def _converted(kind: Any, planned: Plan, dtype: torch.dtype, where: str) -> Any:
     return lm
 
 # %% ../../nbs/03_models/45_building.ipynb #build
+def _check_room(planned: Plan, dtype: torch.dtype, device: torch.device, where: str) -> None:
+    """A CPU hands out memory that it lacks, and ends the process once that is written to."""
+    size = dtype.itemsize * sum(stored.shape.numel() for stored in planned.sources.values())
+    free = free_memory(device) + (psutil.swap_memory().free if device.type == "cpu" else 0)
+    if size > free:
+        halve = "set dtype to bfloat16, " if dtype.itemsize > 2 else ""
+        raise InputError(
+            f"There is not enough memory on {device}: {where} needs {size / 1e9:.1f} GB, and "
+            f"{free / 1e9:.1f} GB are free; {halve}free some, or choose another device."
+        )
+
+
 def build(planned: Plan, dtype: torch.dtype, device: torch.device, where: str) -> Any:
     """The backbone that a plan describes, frozen."""
+    _check_room(planned, dtype, device, where)
     with device:
         lm = empty_lm(planned.config, dtype).requires_grad_(False)
     targets, spare = weights_of(lm), list(lm._keys_to_ignore_on_load_unexpected or ())

@@ -8,7 +8,7 @@ __all__ = ['Role', 'ROLES', 'MAX_STEPS', 'Head', 'Texts', 'Earlier', 'Blind', 'L
 # %% ../../nbs/03_models/15_models.ipynb #imports
 import html
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -20,7 +20,7 @@ from ..basics import InputError
 from .architectures import check_architecture, name_of
 from .backbones import Backbone
 from .inspection import content_hash, fingerprint, modifications
-from .layouts import Layout, layout_of
+from .layouts import Layout, layout_of, with_loop_count
 from .steps import Moment, Pause, Soft, StopRule, Written, is_done, take_step, to_data
 from .steps import Settled as Settled
 from .steps import codi_projection as codi_projection
@@ -146,6 +146,10 @@ class LatentModel:
     ) -> tuple[Tensor, Tensor]:
         """The latent after `latents` [batch, step, width], and the rows that stop without it."""
         return _think_or_stop(self, hidden, latents, questions, logits)
+
+    def with_loops(self, loops: int) -> "LatentModel":
+        """A looped model with the same weights and another number of loops."""
+        return _with_loops(self, loops)
 
     def describe(self) -> dict[str, Any]:
         """The resolved settings, as they are printed and stored."""
@@ -319,3 +323,13 @@ def _table(described: Mapping[str, Any]) -> str:
     cells = ((html.escape(k.replace("_", " ")), html.escape(str(v))) for k, v in described.items())
     rows = (f'<tr><th>{k}</th><td style="text-align:left">{v}</td></tr>' for k, v in cells)
     return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(rows)}</table>'
+
+# %% ../../nbs/03_models/15_models.ipynb #with-loops
+def _with_loops(model: LatentModel, loops: int) -> LatentModel:
+    lm = with_loop_count(model.lm, loops)
+    if lm is model.lm:
+        return model
+    untouched = model.as_loaded == fingerprint(model.lm, model.projection)
+    as_loaded = fingerprint(lm, model.projection) if untouched else model.as_loaded
+    settings = {"trained_loops": model.loops, **model.settings}
+    return replace(model, lm=lm, settings=settings, as_loaded=as_loaded)

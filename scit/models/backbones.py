@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from ..basics import InputError, NotApplicable
-from .architectures import heads_in, name_of, window_of
+from .architectures import OTHER_MODEL, heads_in, name_of, window_of
 from .inspection import free_memory, modifications
 from scit.models.kernels import (
     FusedStack,
@@ -113,7 +113,7 @@ def _attention(
     if attention_mask is not None or any(given.get(name) is not None for name in _EXTRAS):
         raise InputError(
             f"{type(module).__name__} adds a mask, a bias or sinks of its own to attention, "
-            "which is not supported."
+            f"which is not supported; {OTHER_MODEL}"
         )
     scale = given.get("scaling") or query.shape[-1] ** -0.5
     rule = Rule(scale, given.get("sliding_window"), given.get("softcap"))
@@ -211,7 +211,7 @@ class _Pass:
         if k.shape != v.shape or k.shape[2:] not in self.stack.shapes:
             raise InputError(
                 f"Layer {self.layer}'s keys and values lack the shape that the configuration of "
-                f"this {name_of(self.stack.base.config)} model gives, which is not supported."
+                f"this {name_of(self.stack.base.config)} model gives; {OTHER_MODEL}"
             )
         self.attended.append(self.layer)
         rule = rule._replace(window=rule.window or self.stack.windows[self.layer])
@@ -225,7 +225,8 @@ class _Pass:
     def miscounted(self, layer: int, how_often: str) -> InputError:
         return InputError(
             f"Layer {layer} of this {name_of(self.stack.base.config)} model calls the attention "
-            f"interface {how_often}, which is not supported; scit needs it once."
+            f"interface {how_often}, and scit needs it once. Attend through transformers' "
+            f"ALL_ATTENTION_FUNCTIONS in code of your own, or {OTHER_MODEL}"
         )
 
 # %% ../../nbs/03_models/10_backbones.ipynb #own
@@ -239,7 +240,7 @@ class OwnStack:
         if len(self.blocks) < layout.blocks:
             raise InputError(
                 f"This {name_of(config)} model has no list of {layout.blocks} blocks, as its "
-                "configuration says, which is not supported."
+                "configuration says; keep them in one ModuleList of num_hidden_layers."
             )
         configs = {id(m.config): m.config for m in base.modules() if hasattr(m, "config")}
         self.changes = [

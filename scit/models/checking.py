@@ -17,6 +17,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from ..basics import InputError
 from scit.models.architectures import (
+    OTHER_MODEL,
     check_architecture,
     miniature,
     name_of,
@@ -131,7 +132,7 @@ def _compared(lm: Any, length: int) -> Backbone:
         if not backbone.fused:
             break
     changes = list(islice(modifications(lm), 3))
-    cause = "This architecture is not supported."
+    cause = f"This architecture is not supported; {OTHER_MODEL}"
     if changes:
         cause = (
             f"The likely cause is {', or '.join(changes)}; such code must treat every token "
@@ -155,7 +156,7 @@ def rehearse(config: Any) -> None:
     elif not MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._can_set_attn_implementation():
         raise InputError(
             f"This {name_of(config)} model does not use transformers' attention interface, "
-            "which is not supported."
+            f"which is not supported; {OTHER_MODEL}"
         )
 
 # %% ../../nbs/03_models/11_checking.ipynb #checked

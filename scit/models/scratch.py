@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..basics import InputError
 from . import LatentModel
+from .architectures import runnable_type
 from .steps import codi_projection
 from .text import Format
 
@@ -81,9 +82,13 @@ def scratch_model(
     largest_number: int = 99,
     context: int = 256,
     start: str = "small",
+    loops: int | None = None,
     **config: Any,
 ) -> LatentModel:
-    """An untrained latent model whose vocabulary covers `texts`. Extras go to transformers."""
+    """An untrained latent model whose vocabulary covers `texts`. Extras go to transformers.
+
+    With `loops` its blocks are Ouro's, and run so many times, with the input added each time.
+    """
     if width % (2 * heads):
         raise InputError(
             f"A width of {width} does not give {heads} heads of even size; change one."
@@ -91,6 +96,10 @@ def scratch_model(
     if start not in ("small", "large"):
         raise InputError(f"start must be small or large, not {start!r}.")
     prefix = {"codi": "The answer is:", "coconut": "###"}[style]
+    if loops is not None:
+        architecture = runnable_type("ouro")
+        config = {"total_ut_steps": loops, "inject": True, "learnt_positions": True} | config
+        prefix = prefix if steps else ""  # so that the closing marker predicts the answer
     tokenizer = word_tokenizer([*texts, prefix, ";"], largest_number)
     opening, closing, end, _ = (tokenizer.get_vocab()[marker] for marker in _MARKERS)
     shape = {"num_hidden_layers": layers, "hidden_size": width, "num_attention_heads": heads}
@@ -110,5 +119,7 @@ def scratch_model(
     text = Format(
         (opening,), (closing,), end, prefix, parse="last" if style == "codi" else "after_hash"
     )
-    projection = codi_projection(width) if style == "codi" else torch.nn.Identity()
+    projection = (
+        codi_projection(width) if style == "codi" and (steps or not loops) else torch.nn.Identity()
+    )
     return LatentModel(lm.eval(), tokenizer, text, steps, projection, name="scratch")

@@ -154,11 +154,22 @@ class StepHead(torch.nn.Linear):
         self.classes = {result: number for number, (result, _) in enumerate(common)}
 
 # %% ../../nbs/08_training/10_objectives.ipynb #head-loss
-def _step_loss(batch: _Batch, head: StepHead) -> Tensor:
-    results = [taught_results(p, head.last_step)[: batch.model.steps] for p in batch.problems]
+def _after_each_step(batch: _Batch, states: Tensor) -> Tensor:
+    """[problem, step, width]: the latents, or a looped model's stream after each of its loops."""
+    model = batch.model
+    if model.steps or not model.layout.looped:
+        return batch.state.latents[:, : model.steps]
+    later_starts = list(model.layout.starts.values())[1:]
+    return states[[*later_starts, model.layout.calls_of(None, [model.loops])[-1] + 1]].transpose(
+        0, 1
+    )
+
+
+def _step_loss(batch: _Batch, head: StepHead, vectors: Tensor) -> Tensor:
+    results = [taught_results(p, head.last_step)[: vectors.shape[1]] for p in batch.problems]
     classes = [[head.classes.get(result, _IGNORE) for result in row] for row in results]
     labels = _padded(batch.model, classes)
-    logits = head(batch.state.latents[:, : labels.shape[1]])
+    logits = head(vectors[:, : labels.shape[1]])
     total = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
     return total / (labels >= 0).sum().clamp(min=1)
 
@@ -257,10 +268,11 @@ def _own_term(
     term: OwnLoss, batch: _Batch, hidden: Sequence[Tensor], states: Tensor, update: int
 ) -> Tensor:
     model = batch.model
+    latents = _after_each_step(batch, states).to(torch.float32, copy=True)
     given = Batch(
         problems=tuple(batch.problems),
-        latents=batch.state.latents[:, : model.steps].to(torch.float32, copy=True),
-        hidden=torch.stack(list(hidden[: model.steps]), 1).float(),
+        latents=latents,
+        hidden=torch.stack(list(hidden[: model.steps]), 1).float() if model.steps else latents,
         answer_states=states.transpose(0, 1).to(torch.float32, copy=True),
         model=model,
         update=update,
@@ -299,11 +311,11 @@ def losses(
     if objective == "simcot":
         terms["decoder"] = _decoder_loss(batch, decoder)
     if head is not None:
-        terms["step"] = _step_loss(batch, head)
+        terms["step"] = _step_loss(batch, head, _after_each_step(batch, states))
     if lessons and replaced is None:
         terms["interchange"] = _interchange_loss(
             batch, [Taught(*one) for one in lessons], source_steps
         )
-    if model.steps:  # Coconut's first stage has no latents
+    if model.steps or model.layout.looped:  # Coconut's first stage has no latents
         terms |= {term.name: _own_term(term, batch, hidden, states, update) for term in own}
     return terms

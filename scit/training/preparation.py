@@ -145,6 +145,8 @@ def _with_pauses(model: LatentModel, per_step: bool) -> LatentModel:
 def starting_model(recipe: Recipe, data: Data) -> LatentModel:
     """The model before its first update."""
     style, steps = "coconut" if recipe.objective == "coconut" else "codi", recipe.steps or 6
+    if recipe.model and recipe.model.loops:
+        steps = recipe.steps or 0  # its loops stand in for them
     if recipe.init:
         options: dict[str, Any] = {str(key): value for key, value in recipe.init_options.items()}
         model = load(recipe.init, **options, device="cpu", dtype="float32")
@@ -345,6 +347,8 @@ def identity(
 def _differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
     """The keys in which two runs differ."""
     stored = Recipe(teach_last_step=True).model_dump(mode="json") | stored
+    if stored["model"]:
+        stored["model"] = {"loops": None} | stored["model"]
     lessons = map(Lesson.model_validate, stored["interchange"])
     stored["interchange"] = [lesson.model_dump(mode="json") for lesson in lessons]
     if not wanted["step_weight"]:

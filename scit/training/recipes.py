@@ -39,6 +39,7 @@ class Shape(_Strict):
     width: Annotated[int, Field(ge=2, le=8192)] = 64
     heads: PositiveInt = 4
     start: Literal["large", "small"] = "large"
+    loops: Annotated[int, Field(ge=1, le=256)] | None = None  # its blocks run so many times
 
 
 class Lora(_Strict):
@@ -154,7 +155,16 @@ class Recipe(_Strict):
 def _mistakes(recipe: Recipe) -> dict[str, object]:
     starts = sum(map(bool, (recipe.model, recipe.backbone, recipe.init)))
     pause, coconut = recipe.objective == "pause", recipe.objective == "coconut"
+    shape = recipe.model or Shape()
     return {
+        "a model with loops has an architecture of its own; remove architecture": (
+            shape.loops and shape.architecture != "gpt2"
+        ),
+        "a model with loops and no steps needs objective: answer, and no standardize": (
+            shape.loops
+            and not recipe.steps
+            and (recipe.objective != "answer" or recipe.standardize)
+        ),
         "give only one of model, backbone and init": starts > 1,
         "lora needs a backbone or an init": recipe.lora and not (recipe.backbone or recipe.init),
         "revision needs a backbone": recipe.revision and not recipe.backbone,

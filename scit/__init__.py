@@ -27,6 +27,7 @@ _HOMES = {
     "Experiment": "battery",
     "Chart": "battery",
     "usage": "questions.ablations",
+    "routes": "questions.route_design",
     "trace": "questions.tracing",
     "close_up": "questions.closeups",
     "record": "engine",

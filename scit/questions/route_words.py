@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from ..pairs.inputs import OBSTACLES
+from ..pairs.sources import listed
 from .route_rule import ROUTES
-from .timeline import Clock, listed
+from .timeline import Clock
 from ..study.gate import MIN_PAIRS
 from ..study.result import Sentence
 
@@ -73,6 +74,12 @@ def _subject(lines: pd.DataFrame, verbs: Sequence[str]) -> str:
     return f"{listed(names)} {verbs[len(names) > 1]}"
 
 # %% ../../nbs/07_questions/23_route_words.ipynb #account
+def _figures(values: pd.Series) -> str:
+    """A figure for each input, or just one if they are all the same."""
+    figures = [f"{value:.2f}" for value in values]
+    return figures[0] if len(set(figures)) == 1 else listed(figures)
+
+
 def _route_sentence(route: str, lines: pd.DataFrame, clock: Clock | None) -> str:
     words = ROUTE_WORDS[route]
     sentence = f"{_subject(lines, words.verbs)} {words.way}"
@@ -82,7 +89,7 @@ def _route_sentence(route: str, lines: pd.DataFrame, clock: Clock | None) -> str
 
 
 def _leaning_sentence(route: str, lines: pd.DataFrame) -> str:
-    shares = listed([f"{share:.2f}" for share in lines[route]])
+    shares = _figures(lines[route])
     way = "directly" if route == "direct" else "through the latents"
     return f"{_subject(lines, ('goes', 'go'))} mostly {way} ({shares}), with no route named."
 
@@ -101,7 +108,7 @@ def evidence(table: pd.DataFrame, sets: pd.DataFrame) -> list[Sentence]:
 
     def rates(lines: pd.DataFrame, swap: str) -> str:
         own = sets[sets["swap"] == swap].set_index("input").loc[lines["input"]]
-        return listed([f"{rate:.2f}" for rate in own["rate"]])
+        return _figures(own["rate"])
 
     measured = table[table["n"] > 0]
     routes = measured["route"].fillna("split")

@@ -76,7 +76,7 @@ def _plain(value: Any) -> Any:
 
 # %% ../../nbs/05_study/16_request.ipynb #chosen
 USUAL: dict[str, Any] = {
-    **dict.fromkeys(("steps", "details", "subspaces", "battery", "by_latents"), True),
+    **dict.fromkeys(("steps", "timeline", "details", "subspaces", "battery", "by_latents"), True),
     **vars(Thresholds()),
 }
 
@@ -100,6 +100,7 @@ def chosen_settings(request: Request) -> dict[str, Any]:
 # %% ../../nbs/05_study/16_request.ipynb #words
 _WORDS: dict[tuple[str, bool], str] = {
     ("steps", False): "--quick",
+    ("timeline", False): "--quick",
     ("details", False): "--quick",
     ("solved", False): "--no-solved",
     ("by_latents", False): "--no-by-latents",

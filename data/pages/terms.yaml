@@ -47,3 +47,13 @@ usage: &mechanism
   logit lens: Reading a vector as if it were about to be decoded into a token.
   field: A named stretch of the prompt, such as one of its numbers.
 trace: *mechanism
+routes:
+  input: Something that the prompt shows, such as one of its numbers.
+  latent: One step of reasoning that the model takes as a vector, and not as a word. They count from 1.
+  h: The vector that is fed back as a latent step's input.
+  pair: Two problems that differ in one input, and that the model both solves.
+  mixed run: A run in which some routes come from one problem of a pair, and the rest from the other.
+  latents: As a route, the entries and the fed-back vectors together, where neither is enough alone.
+  split: No route is enough, and the prompt and the latents each have over a tenth of the effect.
+  distance: How many steps of the solution lie between an input and the answer.
+  blind guess: The best accuracy that can be had without reading the question.

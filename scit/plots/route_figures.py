@@ -80,7 +80,8 @@ def _canvas(height: float) -> tuple[Figure, Axes]:
 
 
 def _write(ax: Axes, x: float, y: float, text: str, size: float = 8, **style: Any) -> None:
-    ax.text(x, y, plain(text), fontsize=size, **({"va": "center"} | style))
+    style.setdefault("va", "center")
+    ax.text(x, y, plain(text), fontsize=size, **style)
 
 # %% ../../nbs/07_questions/24_route_figures.ipynb #ribbon
 def _draw_strand(ax: Axes, strand: Strand, places: NDArray[Any], top: float) -> None:

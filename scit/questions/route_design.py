@@ -187,7 +187,7 @@ def routes(
     texts = [(pair.recipient, pair.source) for pair in drawn.pairs]
     about = sample.provenance("routes", {"timeline": timeline}, texts)
     about["n_used"] = int(tables["routes"]["n"].max())
-    about["quick"] = not timeline
+    about["not_run"] = {} if timeline else {"The timeline": "It is left out with --quick."}
     reason = "no pairs" if accuracy.beats_guess else "guessing"
     return Routes(
         reason=None if drawn.pairs else reason,

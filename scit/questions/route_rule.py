@@ -123,7 +123,7 @@ def _share_columns(rows: pd.DataFrame) -> dict[str, float]:
     shares = pair_shares(rows)
     shares["latents"] = shares["entries"] + shares["feedback"]
     units = rows.groupby("pair")["unit"].first()
-    columns = {}
+    columns: dict[str, float] = {}
     for route in (*ROUTES, "latents"):
         low, high = share_interval(shares[route], units)
         columns |= {route: shares[route].mean(), f"{route}_low": low, f"{route}_high": high}

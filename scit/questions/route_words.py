@@ -91,7 +91,9 @@ def _route_sentence(route: str, lines: pd.DataFrame, clock: Clock | None) -> str
 def _leaning_sentence(route: str, lines: pd.DataFrame) -> str:
     shares = _figures(lines[route])
     way = "directly" if route == "direct" else "through the latents"
-    return f"{_subject(lines, ('goes', 'go'))} mostly {way} ({shares}), with no route named."
+    few = (lines["reason"] == "few").all()
+    why = "on too few pairs to name a route" if few else "but no route is enough alone"
+    return f"{_subject(lines, ('goes', 'go'))} mostly {way} ({shares}), {why}."
 
 
 def account(table: pd.DataFrame, clock: Clock | None = None) -> list[str]:
@@ -99,8 +101,10 @@ def account(table: pd.DataFrame, clock: Clock | None = None) -> list[str]:
     named = table[table["route"].notna()].groupby("route", sort=False)
     sentences = [_route_sentence(str(route), lines, clock) for route, lines in named]
     rest = table[table["route"].isna() & (table["n"] > 0)]
-    leanings = rest.groupby(rest[["direct", "latents"]].idxmax(axis=1), sort=False)
-    return sentences + [_leaning_sentence(str(route), lines) for route, lines in leanings]
+    rest = rest.assign(leaning=rest[["direct", "latents"]].idxmax(axis=1))
+    for (leaning, _), lines in rest.groupby(["leaning", "reason"], sort=False):
+        sentences.append(_leaning_sentence(str(leaning), lines))
+    return sentences
 
 # %% ../../nbs/07_questions/23_route_words.ipynb #evidence
 def evidence(table: pd.DataFrame, sets: pd.DataFrame) -> list[Sentence]:
@@ -125,12 +129,15 @@ def evidence(table: pd.DataFrame, sets: pd.DataFrame) -> list[Sentence]:
     return [Sentence(text, "routes_sets") for text in texts]
 
 # %% ../../nbs/07_questions/23_route_words.ipynb #gaps
-def _too_few(line: Any) -> str:
-    text = f"A route needs {MIN_PAIRS} solved pairs, and {line.input} has {line.n}"
-    if line.tried > line.n > 0:
-        enough = round(MIN_PAIRS * line.tried / line.n)
-        return f"{text} of the {line.tried:,} tried; at that rate about {enough:,} would do."
-    return f"{text} of the {line.tried:,} tried." if line.tried > line.n else f"{text}."
+def _too_few(lines: pd.DataFrame) -> list[str]:
+    counts = listed([f"{line['input']} has {line['n']}" for line in lines.to_dict("records")])
+    texts = [f"A route needs {MIN_PAIRS} solved pairs; {counts}."]
+    for line in lines[lines["tried"] > lines["n"]].to_dict("records"):
+        text = f"For {line['input']}, {line['tried']:,} pairs were tried"
+        if line["n"]:
+            text += f", so about {round(MIN_PAIRS * line['tried'] / line['n']):,} would do"
+        texts.append(text + ".")
+    return texts
 
 
 def _late_or_early(line: Any, clock: Clock) -> str:
@@ -145,7 +152,9 @@ def gaps(table: pd.DataFrame, clock: Clock | None = None) -> list[Sentence]:
     for reason, obstacle in OBSTACLES.items():
         names = table.loc[table["reason"] == reason, "input"]
         texts += [f"{name} {obstacle}." for name in names]
-    texts += [_too_few(line) for line in table[table["reason"] == "few"].itertuples()]
+    few = table[table["reason"] == "few"]
+    if len(few):
+        texts += _too_few(few)
     close = table.loc[table["borderline"], "input"].tolist()
     if close:
         texts.append(f"More pairs could change what is said of {listed(close)}.")

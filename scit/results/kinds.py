@@ -27,6 +27,11 @@ KINDS = {
         "scit.plots.mechanism:exhibits",
         writes="needs replacements counts steps influence closeup_*",
     ),
+    "routes": Kind(
+        "scit.questions.route_results:Routes",
+        "scit.questions.route_results:exhibits",
+        writes="routes sets timeline left_out routes_*",
+    ),
     "verdict": Kind(
         "scit.questions.verdicts:Verdict",
         "scit.results.verdict_page:exhibits",

@@ -89,6 +89,15 @@ def mean_interval(values: ArrayLike, *units: ArrayLike | None) -> tuple[float, f
     reach = stdtrit(max(effective_n(len(sample), *units) - 1, 1), 0.975) * np.sqrt(variance)
     return float(sample.mean() - reach), float(sample.mean() + reach)
 
+# %% ../nbs/01_base/10_stats.ipynb #widening
+def _widening(units: int, strata: int) -> float:
+    """By how much a stratified percentile interval is too short."""
+    from scipy.special import ndtri, stdtrit
+
+    # Two units resample only to themselves, which lie one standard error from their mean.
+    standard_errors = 1 if units == 2 else ndtri(0.975)
+    return float(stdtrit(units - strata, 0.975) / standard_errors)
+
 # %% ../nbs/01_base/10_stats.ipynb #bootstrap
 def bootstrap(
     values: ArrayLike, *, strata: ArrayLike | None = None, resamples: int = 2000, seed: int = 0
@@ -105,7 +114,10 @@ def bootstrap(
     for group in groups:
         for part in np.array_split(totals, 1 + resamples * len(group) // 2**22):
             part += len(group) * random.choice(group, (len(part), len(group) - 1)).mean(1)
-    low, high = np.quantile(totals / len(sample), [0.025, 0.975])
+    ends = np.quantile(totals / len(sample), [0.025, 0.975])
+    if strata is not None:
+        ends = sample.mean() + (ends - sample.mean()) * _widening(len(sample), len(groups))
+    low, high = ends
     return float(low), float(high)
 
 # %% ../nbs/01_base/10_stats.ipynb #permutation

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.stats
 import torch
 
 from scit.addition import protocol as protocol_module
@@ -237,7 +238,8 @@ def test_cores_are_averaged_within_a_cell_over_the_transformers_that_pass():
     expected = {"addition_and_xor": (0.7 + 0.5) / 2, "addition": (0.9 + 0.5) / 2}
     assert found["mean"].to_dict() == pytest.approx(expected | {"xor": 0.3, "random_function": 0.1})
     assert list(found.cells) == [2, 2, 1, 1] and set(found.measure) == {"core_kept"}
-    assert found.loc["addition", ["low", "high"]].tolist() == pytest.approx([0.5, 0.9])
+    students = scipy.stats.ttest_1samp([0.5, 0.9], 0).confidence_interval()
+    assert found.loc["addition", ["low", "high"]].tolist() == pytest.approx(list(students))
 
 
 def test_a_transplant_is_gated_on_its_donor_and_its_host():
@@ -270,10 +272,15 @@ def test_the_lookahead_counts_only_networks_that_pass():
     assert set(found["mean"]) == {0.75} and set(found.cells) == {2}
 
 
-@pytest.mark.parametrize("seeds, least", [(2, 0.89), (20, 0.92)])
-def test_intervals_over_cells_cover_the_mean_of_the_partitions(seeds, least):
-    rng, protocol = np.random.default_rng(0), load_protocol({"resamples": 200})
-    index = pd.MultiIndex.from_product([range(seeds), range(10)], names=["seed", "partition"])
-    means = np.tile(np.linspace(-3, 3, 10), seeds)
-    found = [estimate(pd.Series(rng.normal(means), index), protocol) for _ in range(300)]
-    assert np.mean([one["low"] <= 0 <= one["high"] for one in found]) >= least
+@pytest.mark.parametrize("seeds, partitions", [(2, 10), (20, 10), (2, 2), (2, 1)])
+def test_intervals_over_cells_are_as_wide_as_students(seeds, partitions):
+    rng, protocol = np.random.default_rng(0), load_protocol({"resamples": 4000})
+    values = rng.normal(np.linspace(-3, 3, partitions), size=(seeds, partitions))
+    index = pd.MultiIndex.from_product(
+        [range(seeds), range(partitions)], names=["seed", "partition"]
+    )
+    found = estimate(pd.Series(values.ravel(), index), protocol)
+    error = np.sqrt(values.var(0, ddof=1).mean() / values.size)
+    exact = 2 * scipy.stats.t.ppf(0.975, values.size - partitions) * error
+    tolerance = 0.35 if partitions == 2 else 0.06  # four cells resample to only four means
+    assert found["high"] - found["low"] == pytest.approx(exact, rel=tolerance)

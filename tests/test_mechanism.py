@@ -187,6 +187,12 @@ def test_results_open_without_torch(relay, tmp_path):
     assert printed.split()[-1] == "False" and "v1 is held in h1" in printed
 
 
+def test_usage_says_when_the_latents_do_not_depend_on_the_problem():
+    same, varied = (usage(scit.load(f"tiny-{x}"), n=16, steps=False) for x in ("pause", "chain"))
+    assert same.line()["latent_spread"] == 0 and "do not depend on the problem" in str(same)
+    assert varied.line()["latent_spread"] > 0.5 and "depend on the problem" not in str(varied)
+
+
 @pytest.mark.parametrize("ask", [usage, trace])
 def test_too_few_problems_give_no_answer_and_a_command(relay, ask):
     for n in (2, 15):

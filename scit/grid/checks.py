@@ -117,8 +117,7 @@ def cell_recipe(recipe: str | None, changes: Values, **given: Any) -> Recipe:
     named, it is a rehearsal: four updates of the default one.
     """
     rehearsal = {"updates": 4, "keep_every": 2, "evaluate_on": 16, "batch_size": 8}
-    overrides = {} if recipe else rehearsal
-    overrides = {**overrides, **changes}
+    overrides: dict[str, Any] = {**({} if recipe else rehearsal), **changes}
     overrides |= {key: value for key, value in given.items() if value is not None}
     if overrides.get("data"):
         overrides.setdefault("tasks", None)
@@ -138,6 +137,8 @@ def _training(given: Values) -> None:
     if "outside" in given:  # the notebook `repair`, which trains on its task
         keys["tasks"] = [given["task"]]
     recipe = cell_recipe(given["recipe"], given.get("changes", {}), **keys)
+    if given.get("mechanism") and given.get("pairs"):
+        raise InputError("`mechanism` traces a task or a file of problems. Leave `pairs` out.")
     for spec in recipe.losses:
         as_a_kernel(_LOSS, spec, "loss", Path.cwd(), given["imports"])
     own_task = any(isinstance(task, str) and ":" in task for task in recipe.task_list())
@@ -156,7 +157,7 @@ _CHECKS: dict[Callable[[Values], None], tuple[str, ...]] = {
     _thresholds: ("competence", "floor", "ceiling", "gap", "drop", "spared"),
     _wirings: ("kinds",),
     _model: ("model", *_LOAD_OPTIONS, "task", "pairs", "problems", "layers"),
-    _training: ("recipe", "changes", *_RECIPE_KEYS, "task", "outside"),
+    _training: ("recipe", "changes", *_RECIPE_KEYS, "task", "outside", "mechanism", "pairs"),
 }
 
 

@@ -6,13 +6,16 @@
 __all__ = ['replacing', 'blocks_of', 'usage_design', 'influence', 'usage']
 
 # %% ../../nbs/07_questions/14_ablations.ipynb #imports
+import math
 from collections.abc import Iterator, Sequence
 from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from numpy.typing import NDArray
+from torch.nn.utils.rnn import pad_sequence
 
 from ..basics import InputError
 from ..engine import Engine, as_engine
@@ -31,6 +34,7 @@ from scit.questions.needs import (
 from .trials import check_trials, spread, trial_table, trial_texts, with_donors
 from ..stats import mean_interval
 from ..study.sample import Sample, Trial, best_guess, sample_of
+from ..study.spread import latent_spread
 from ..study.subjects import Asked, default_task
 
 # %% ../../nbs/07_questions/14_ablations.ipynb #patches
@@ -152,6 +156,17 @@ def _close_tables(
     number = int((solved & (pairs["answer_recipient"] != pairs["answer_source"])).idxmax())
     return close_up(engine, trials[number].recipient, trials[number].donor).tables(number)
 
+# %% ../../nbs/07_questions/14_ablations.ipynb #spread
+def _spread(engine: Engine, prompts: Sequence[str]) -> float | None:
+    latents: list[torch.Tensor] = []
+    stops = []
+    for start in range(0, len(prompts), 8):
+        state = engine.states(prompts[start : start + 8])
+        latents += state.latents.unbind()
+        stops.append(state.stops)
+    found = latent_spread(pad_sequence(latents, batch_first=True), torch.cat(stops))
+    return None if math.isnan(found) else round(found, 4)
+
 # %% ../../nbs/07_questions/14_ablations.ipynb #usage
 def usage(
     model: LatentModel | Engine,
@@ -193,5 +208,6 @@ def usage(
     about = sample.provenance("usage", {"steps": steps}, trial_texts(trials))
     about["n_used"] = len(trials)
     about["quick"] = not steps
+    about["latent_spread"] = _spread(engine, [problem.prompt for problem in problems[:32]])
     needs, reason = judge_needs(tables["replacements"], guess)
     return Usage(needs, reason, guess, rows=rows, pairs=pairs, tables=tables, about=about)

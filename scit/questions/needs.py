@@ -20,6 +20,7 @@ from ..study.evidence import estimate
 from ..study.gate import MIN_PAIRS, gate
 from ..study.request import next_command
 from ..study.result import Result, Sentence, Summary, sample_notes
+from ..study.spread import spread_words
 
 # %% ../../nbs/07_questions/10_needs.ipynb #conditions
 TARGETS = {"h": "fed-back vectors", "entries": "cache entries"}
@@ -198,9 +199,18 @@ class Usage(Result):
         """Accuracy under each replacement of all steps at once."""
         return self.tables["replacements"]
 
+    @property
+    def dead_latents(self) -> str | None:
+        """A sentence that says so, if the latents hardly depend on the problem."""
+        spread = self.about.get("latent_spread")
+        return None if spread is None else spread_words(spread)
+
     def summary(self) -> Summary:
         interpreted = self.reason not in ("few", "guessing")
         caveats = sample_notes(self.about)
+        answer = list(_evidence(self.table, self.guess))
+        if self.dead_latents:
+            answer.append(Sentence(self.dead_latents, "needs"))
         if interpreted:
             caveats.append(
                 "Accuracy counts as lost if it surely falls by more than a tenth of the model's "
@@ -208,7 +218,7 @@ class Usage(Result):
             )
         return Summary(
             _HEADLINES[self.needs or str(self.reason)],
-            _evidence(self.table, self.guess),
+            answer,
             _details(self.tables) if interpreted else (),
             [Sentence(text, "caveat") for text in caveats if text],
             *_advice(self),
@@ -221,6 +231,7 @@ class Usage(Result):
         """One flat row, for a table of many results."""
         line: dict[str, Any] = {"call": f"needs {self.needs}" if self.needs else "no answer"}
         line |= {"needs": self.needs, "reason": self.reason, "guess": self.guess}
+        line["latent_spread"] = self.about.get("latent_spread")
         names = {"nothing": "accuracy", "latents": "no_latents"}
         for row in self.table.to_dict("records"):
             name = names.get(row["target"], f"{row['target']}_{row['replacement']}")

@@ -54,6 +54,7 @@ class Provenance(TypedDict, total=False):
     failed: dict[str, str]  # what should have run and broke, with the error
     chance: float  # how often a guess among the candidates wins
     guess: float  # the best accuracy without reading the questions
+    latent_spread: float | None  # how much the latents differ between problems
     supply: int  # how many usable pairs a user's list had
     recipients: int  # how many distinct ones the pairs have
     repeats: int  # exact repeats that were dropped

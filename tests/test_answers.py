@@ -2,6 +2,9 @@
 
 import random
 import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from fractions import Fraction
 
@@ -77,6 +80,140 @@ def test_a_sentence_names_one_option_or_none():
     assert {read_reply(text, True, "first") for text in (":\n\nTrue", ": true.")} == {"true"}
     assert read_reply("Result: It is in the hall.", "hall", prefix="Result:") == "hall"
     assert read_reply("The answer is: dark red", "red") == "dark red"
+
+
+def is_right(reply, expected, parse="first", **more):
+    return read_reply(reply, expected, parse, **more) == canonical(expected)
+
+
+EQUAL = [
+    ("(2, 5)", r"\left( 2, 5 \right)"),
+    ("45", r"45^\circ"),
+    (r"45^{\circ}", "45"),
+    (r"\frac34", r"\frac{3}{4}"),
+    (r"\frac{1}{6}", "0.1666666666666667"),
+    ("0.333333", "1/3"),
+    (r"\frac{1}{\sqrt{2}}", r"\frac{\sqrt{2}}{2}"),
+    (r"\dfrac{\sqrt{3}}{2} \text{ cm}", r"\frac{\sqrt3}{2}"),
+    ("1 + x^{2}", "x^2+1"),
+    ("2^3", "8"),
+    ("5", "x=5"),
+    ("x = 5", "5"),
+    ("5.4", r"5.4 \text{ cents}"),
+    (r"12 \text{ cm}^2", "12"),
+    ("10080", r"10,\!080"),
+    ("Evelyn", r"\text{Evelyn}"),
+    (r"\textbf{(C)}", "C"),
+]
+UNEQUAL = [
+    (r"3\sqrt{2}", "3"),
+    (r"3\sqrt{2}", "2"),
+    (r"\frac{\pi}{2}", "2"),
+    (r"\frac{\sqrt{3}}{2}", "2"),
+    ("2x+1", "2"),
+    ("2x+1", "1"),
+    ("x - 1", "-1"),
+    ("2t", "2"),
+    ("(2, 5)", "2"),
+    ("(2, 5)", "5"),
+    ("(5, 2)", "(2, 5)"),
+    ("[2, 5)", "(2, 5)"),
+    ("x^3", "x^2"),
+    ("52_9", "52_8"),
+    ("0.33", "1/3"),
+    ("123456789012345678", "123456789012345679"),
+    ("silent", "listen"),
+    ("10/02/2021", "05/01/2021"),
+]
+
+
+@pytest.mark.parametrize("parse", FORMATS)
+def test_a_box_is_compared_whole(parse):
+    for cases, right in ((EQUAL, True), (UNEQUAL, False)):
+        for said, expected in cases:
+            assert is_right(rf"So $\boxed{{{said}}}$.", expected, parse) == right, said
+
+
+@pytest.mark.parametrize("parse", FORMATS)
+def test_no_part_of_an_unboxed_formula_is_the_answer(parse):
+    for said, expected in UNEQUAL:
+        assert not is_right(FORMATS[parse] + said, expected, parse), said
+    assert is_right(FORMATS[parse] + r"$\sqrt{8}$.", r"2\sqrt{2}", parse)
+
+
+def test_a_box_that_is_cut_off_or_opened_by_the_prefix():
+    assert read_reply(r"\boxed{12", "12", "first") is None
+    assert is_right(r"\sqrt{8}}$.", r"2\sqrt{2}", prefix=r"So $\boxed{")
+
+
+def test_hostile_latex_is_stopped_also_outside_the_main_thread(monkeypatch, tmp_path):
+    def read(said):
+        return read_reply(rf"\boxed{{{said}}}", r"\sqrt{5}", "first")
+
+    code = f"__import__('pathlib').Path('{tmp_path / 'ran'}').touch() + 1 \\pi"
+    with ThreadPoolExecutor(3) as threads:
+        with monkeypatch.context() as patch:
+            patch.setattr("scit.pairs.latex.MAX_SECONDS", 0.5)
+            assert threads.submit(read, "9^{9^{9^{9}}}").result() != r"\sqrt{5}"
+        found = list(threads.map(read, [r"5^{1/2}", "{" * 5000 + "1" + "}" * 5000, code]))
+    assert found[:2] == [r"\sqrt{5}", None] and not (tmp_path / "ran").exists()
+
+
+def test_plain_answers_never_start_math_verify():
+    script = (
+        "import sys; from scit.pairs import answers, latex\n"
+        r"for reply in ('13', r'\boxed{12}', r'\boxed{\frac12}'): answers.read_reply(reply, 13)"
+        "\nassert not latex._judge.cache_info().currsize and 'sympy' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("parse", FORMATS)
+def test_option_letters(parse):
+    def read(reply):
+        return read_reply(FORMATS[parse] + reply, "C", parse, options="ABC")
+
+    given = ["C", "(C).", "(C) red.", "C) red", "C. red", "option C.", "( c ) .", "**C**: red"]
+    given += ["It is C.", "C is correct", "(C) A cat", "C\n\nQuestion: why?\nA. no"]
+    assert {reply: read(reply) for reply in given} == dict.fromkeys(given, "c")
+    assert read("(B) blue") == "b"
+    none = ["A cat", "I think so", "B or C", "not (C)", "A. red\nB. blue", "(A) red (B) blue"]
+    assert {reply: read(reply) for reply in none} == dict.fromkeys(none)
+    assert is_right("C) red", "(C)") and is_right("B) red", "red", options=["red", "blue"])
+
+
+RUN_ON = [
+    "7 * 2 = 14\n#### 14\n\nQuestion: A cat has 3 toys and gets 6.\n#### 9",
+    "#### 14\n\nA cat has 3 toys and gets 6.\n#### 9",
+    "### 14\nQ: And 3 more?\n### 17",
+    "#### 14\nA cat has 3. So \\boxed{9}",
+]
+
+
+def test_a_reply_that_runs_on_is_read_by_its_own_answer():
+    for reply in RUN_ON:
+        assert {read_reply(reply, 0, parse) for parse in ("last", "after_hash")} == {"14"}, reply
+    for reply in (
+        "The answer is: 14. A cat has 3 toys.",
+        "The answer is 14\nWhat is 3 and 6? The answer is 9",
+        r"\boxed{14} What is 3 and 6? \boxed{9}",
+        "14<|endoftext|>9",
+        "The answer is 12. No, the answer is 14.",
+    ):
+        assert read_reply(reply, 0, "last") == "14", reply
+    assert read_reply("### red\nWhich is cold?\n### blue", "red", "after_hash") == "red"
+    assert read_reply("\n\nQuestion: A cat has 3 toys.", 3, "first") is None
+
+
+@pytest.mark.parametrize("expected", ["9 (apples)", "9 apples", "9 cm^2", "$9 per hour"])
+def test_a_unit_need_not_be_said(expected):
+    assert all(is_right(reply, expected) for reply in ("9", "She has 9.", expected))
+    assert not is_right("19", expected)
+
+
+def test_words_that_change_a_number_are_no_unit():
+    assert not is_right("5 minutes", "5 hours")
+    assert not any(is_right("3", answer) for answer in ("3 or more", "3 pm", "3 May", "3 pi", "3x"))
 
 
 def test_canonical():

@@ -19,9 +19,9 @@ from functools import cached_property
 from typing import Any
 
 from ..basics import InputError
-from ..pair_files import OPERATIONS
-from .answers import canonical, spell
+from .spelling import canonical, spell
 from .support import Reader
+from .working import OPERATIONS
 from ..templates import Problem, Span, Values
 
 # %% ../../nbs/02_pairs/42_arithmetic.ipynb #dropped

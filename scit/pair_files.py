@@ -413,7 +413,12 @@ def pair_record(pair: Pair) -> dict[str, Any]:
         name: {"fields": dict(one.fields), "values": dict(one.values), "reasoning": one.reasoning}
         for name, one in zip(pair.names, map(pair.get, pair.names), strict=True)
     }
-    details = {"labels": list(pair.candidates), "options": list(pair.options), "sources": sources}
+    details = {
+        "labels": list(pair.candidates),
+        "options": list(pair.options),
+        "inputs": list(pair.inputs),
+        "sources": sources,
+    }
     record["details"] = json.dumps(details, default=str)
     return record | {name: value for name, value in pair.about.items() if name not in record}
 
@@ -456,6 +461,7 @@ def _stored_pair(row: Row) -> Pair:
         about=_about(row),
         recipient_reasoning=recipient.reasoning,
         source_reasoning=oracle.reasoning,
+        inputs=tuple(details.get("inputs", ())),
     )
 
 # %% ../nbs/02_pairs/40_pair_files.ipynb #read-pairs

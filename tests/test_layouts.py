@@ -295,7 +295,7 @@ def test_stored_pairs_come_back_whole(tmp_path):
         table.to_parquet(tmp_path / "pairs.parquet")
         assert holds_pairs(tmp_path) and read_pairs(tmp_path) == pairs
     pairs = make_pairs("balls", 3)
-    table = pd.DataFrame(map(pair_record, pairs)).drop(columns="details")  # as bb2a6da stored it
+    table = pd.DataFrame(map(pair_record, pairs)).drop(columns="details")  # as format 2 stored it
     table.to_parquet(tmp_path / "pairs.parquet")
     for before, after in zip(pairs, read_pairs(tmp_path / "pairs.parquet"), strict=True):
         assert (after.candidates, after.names) == (before.candidates, before.names)

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ..basics import InputError
-from ..pair_files import read_pairs, read_questions
+from ..pair_files import holds_pairs, read_pairs, read_questions
 from ..pairs import Pair
 from ..pairs.support import Reader, Tasks, own_tasks, resolve_tasks
 from ..pairs.tables import is_problem_file
@@ -80,9 +80,10 @@ def read_subject(
     given = {"problems": problems, "pairs": pairs, "columns": columns, "distance": distance}
     options = {name: value for name, value in given.items() if value}
     if pairs:
-        return Subject(Path(pairs).name, pairs=read_pairs(pairs), options=options)
+        own = read_pairs(pairs, columns=columns)
+        return Subject(Path(pairs).name, pairs=own, options=options)
     assert problems
-    read = read_questions(problems)
+    read = read_questions(problems, columns=columns)
     return Subject(Path(problems).name, problems=read, options=options)
 
 # %% ../../nbs/05_study/20_subjects.ipynb #usual
@@ -126,7 +127,7 @@ def subject_of(model: Reader, asked: Asked) -> Subject:
     if given is None:
         return _from_tasks(usual_task(model), model)
     if isinstance(given, str | Path) and is_problem_file(given):
-        return read_subject(problems=given)
+        return read_subject(pairs=given) if holds_pairs(given) else read_subject(problems=given)
     listed = given if isinstance(given, list | tuple) else []
     kinds = {type(one) if isinstance(one, Problem | Pair) else Task for one in listed}
     if len(kinds) > 1:

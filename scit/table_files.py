@@ -112,6 +112,10 @@ _LATEX |= {ord(sign): f"\\{sign}" for sign in "&%$#_{}"}
 _LATEX |= {ord(sign): f"{{{sign}}}" for sign in "[]*`"}
 _LATEX |= {ord("\N{NO-BREAK SPACE}"): "~", ord("\N{MINUS SIGN}"): "$-$"}
 _LATEX |= {ord("\N{DAGGER}"): r"$^\dagger$", ord("\N{RIGHTWARDS ARROW}"): r"$\to$"}
+_GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau"
+_GREEK += " phi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega"
+for _letter, _name in zip("αβγδεζηθικλμνξπρστφχψωΓΔΘΛΞΠΣΦΨΩ", _GREEK.split(), strict=True):
+    _LATEX[ord(_letter)] = f"$\\{_name}$"
 
 
 def latex_text(text: str) -> str:

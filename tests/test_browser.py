@@ -29,7 +29,7 @@ def natural():
 
 @pytest.fixture(scope="module")
 def pages(natural, tmp_path_factory):
-    """A grid with long labels, its cell with a no-call, a result of 0.1.0, a usage and a trace."""
+    """A grid with long labels, its cell with a no-call, and a page of each other kind."""
     out, model = tmp_path_factory.mktemp("pages"), wire(RELAY)
     axes = {"model": "a/long/path/to/some/checkpoint-2000" + ATTACK, "task": "balls[holdout=0.5]"}
     folder = out / "grid" / "cells"
@@ -44,6 +44,7 @@ def pages(natural, tmp_path_factory):
         "no call": folder / "0" / "report.html",
         "notebook": out / "grid" / "notebooks" / "0.html",
         "stored": scit.save_result(scit.read_result(FIXTURES / "result-v1"), out / "stored"),
+        "comparison": scit.compare([natural, FIXTURES / "format-2" / "solved"]).save(out / "two"),
         "usage": scit.save_result(scit.usage(model, mix_chain, n=16), out / "usage"),
         "trace": scit.save_result(scit.trace(model, mix_chain, n=32), out / "trace"),
     }
@@ -111,7 +112,7 @@ def test_every_link_leads_somewhere(tab, pages):
             assert link.scheme == "file" and Path(unquote(link.path)).is_file(), link
             assert not link.fragment or unquote(link.fragment) in anchors, link
         for figure in tab.locator(".exhibit:has(img)").all():
-            assert {"PDF", "CSV"} <= set(figure.locator(".files a").all_inner_texts())
+            assert {"PDF", "CSV"} <= {words[:3] for words in figure.locator("a").all_inner_texts()}
 
 
 def test_a_grid_leads_to_its_cell_and_back(tab, pages):
@@ -127,23 +128,72 @@ def test_a_grid_leads_to_its_cell_and_back(tab, pages):
     assert tab.inner_text("h1") == "The carrier" and tab.locator(".output img").count()
 
 
+def test_back_returns_to_the_same_misses(tab, pages):
+    tab.goto(pages["no call"].as_uri())
+    tab.select_option("#outcome", "no")
+    tab.click("#next")
+    position = tab.inner_text("#position")
+    tab.goto(pages["stored"].as_uri())
+    tab.go_back()
+    assert (tab.input_value("#outcome"), tab.inner_text("#position")) == ("no", position)
+    assert tab.locator(".example:visible tr.chosen").get_attribute("data-hit") == "no"
+
+
+WIDTHS = pytest.mark.parametrize(("width", "height"), [(390, 844), (1280, 800)])
 HIDDEN = """selector => [...document.querySelectorAll(selector)].filter(one => {
-    const box = one.getBoundingClientRect(), frame = one.closest('.picture, .scroll, main');
+    const box = one.getBoundingClientRect();
+    const frame = one.closest('.picture, .scroll, .output, main');
     return box.right > frame.getBoundingClientRect().right + 1 || one.naturalWidth === 0;
 }).map(one => one.alt || one.textContent)"""
+OPEN_ALL = """async () => {
+    for (const folded of document.querySelectorAll('details')) folded.open = true;
+    for (let frames = 0; frames < 3; frames++) await new Promise(requestAnimationFrame);
+}"""
 
 
-@pytest.mark.parametrize(("width", "height"), [(390, 844), (1280, 800)])
+@WIDTHS
 def test_nothing_that_matters_is_out_of_sight(tab, pages, width, height):
     tab.set_viewport_size({"width": width, "height": height})
     for name, path in pages.items():
         tab.goto(path.as_uri())
-        assert tab.evaluate("document.documentElement.scrollWidth") <= width, name
-        calls = "#cells td:nth-child(2), #tables td:nth-child(2), #checks td:nth-child(2)"
-        assert not tab.evaluate(HIDDEN, f"img, {calls}"), name
         if name != "notebook":
             first = tab.locator(".first img" if width > 900 else ".lead p").first.bounding_box()
             assert first["y"] + first["height"] < height, name
             tab.locator(".why").first.click()
             bar, target = (tab.locator(one).bounding_box() for one in (".top", ":target"))
             assert bar["y"] == 0 and bar["height"] <= target["y"] < height, name
+        tab.evaluate(OPEN_ALL)
+        assert tab.evaluate("document.documentElement.scrollWidth") <= width, name
+        assert not tab.evaluate(HIDDEN, "img, td, th"), name
+        scrolled = "all => all.filter(one => one.scrollWidth > one.clientWidth + 1).length"
+        assert not tab.eval_on_selector_all(".scroll, .output", scrolled), name
+
+
+def test_a_table_that_becomes_cards_names_each_value(tab, pages):
+    tab.set_viewport_size({"width": 390, "height": 844})
+    tab.goto(pages["comparison"].as_uri())
+    tab.evaluate(OPEN_ALL)
+    cell = tab.locator('#figure-comparison_table .cards td[data-name="Prompt cache, written"]')
+    assert cell.first.inner_text().startswith("0.")
+
+
+@WIDTHS
+def test_opening_the_numbers_leaves_their_figure_in_place(tab, pages, width, height):
+    tab.set_viewport_size({"width": width, "height": height})
+    tab.goto(pages["stored"].as_uri())
+    for exhibit in tab.locator(".gallery .exhibit:has(.numbers)").all():
+        exhibit.locator(".numbers summary").scroll_into_view_if_needed()
+        before = exhibit.locator("img").bounding_box()
+        exhibit.locator(".numbers summary").click()
+        assert exhibit.locator("img").bounding_box() == before
+
+
+@WIDTHS
+def test_the_chosen_patch_is_in_view_with_its_controls(tab, pages, width, height):
+    tab.set_viewport_size({"width": width, "height": height})
+    tab.goto(pages["no call"].as_uri() + "#examples")
+    last = tab.locator("#patch option").last
+    tab.select_option("#patch", last.get_attribute("value"))
+    row = tab.locator(".picked tbody tr")
+    assert last.inner_text().startswith(row.locator("td").first.inner_text())
+    assert 0 < row.bounding_box()["y"] < height - row.bounding_box()["height"]

@@ -22,7 +22,7 @@ from scit.basics import InputError, data_path, write_text
 from scit.collect import check_out, collect, gather
 from scit.grid import Grid, plan, read_cells, read_grid, run_grid
 from scit.grid.cells import Cell, folder_name, scratch_folder, store, write_manifest
-from scit.grid.report import grid_summary
+from scit.grid.report import grid_summary, page_table
 from scit.results import read_result, write_table
 from scit.results.pages import Report
 from scit.training.wired import RELAY, mix_chain, wire
@@ -236,6 +236,34 @@ def test_usage_traces_and_solved_verdicts_are_collected(tmp_path, monkeypatch):
     make_grid(tmp_path / "one kind", [({"seed": seed}, saved(used)) for seed in (0, 1)])
     assert f"<h1>{used.headline} (2 of 2 cells)" in collect(tmp_path / "one kind").read_text()
     assert "No latents" in (tmp_path / "one kind" / "summary.tex").read_text()
+
+
+def test_a_cell_that_saves_several_results_has_a_row_for_each(tmp_path):
+    def fill(folder):
+        for updates in (400, 50):
+            for kind in ("usage", "verdict"):
+                stored = STORED.with_name("format-2") / kind
+                shutil.copytree(stored, folder / f"updates={updates}" / kind)
+        write_text("loss\n1.5\n", folder / "log.csv")
+
+    make_grid(tmp_path, [({"seed": 0}, fill), ({"seed": 1}, fill), ({"seed": 2}, "broke")])
+    page, tables = collect(tmp_path, jsonl=True).read_text(), gather(tmp_path).tables
+    assert list(tables["usage"]["call"]) == ["needs recurrence"] * 4 + ["failed"]
+    assert list(tables["usage"]["updates"].fillna(0)) == [50, 400, 50, 400, 0]
+    assert tables["verdicts"]["call"].notna().all() and "of 9 results" in page
+    assert set(tables["counts"]["updates"]) == {50, 400} and list(tables["log"]) == ["seed", "loss"]
+    assert set(tables["pooled_seeds"]["seeds"]) == {2}
+    shown = pd.read_csv(tmp_path / "tables" / "cells.csv")
+    assert shown["cell"][0] == "seed 0, updates 50, usage" and shown["cell"][0] in page
+
+
+def test_the_interval_over_seeds_stands_beside_their_mean(tmp_path):
+    fills = [result({"latent kv": wins}) for wins in (20, 22, 24)]
+    make_grid(tmp_path, [({"seed": seed}, fill) for seed, fill in enumerate(fills)])
+    found = gather(tmp_path)
+    shown = page_table("pooled_seeds", found.tables["pooled_seeds"], found.entries)
+    row = shown.set_index("measure").loc["latent kv"]
+    assert row["seed_mean"] == "0.92\N{NO-BREAK SPACE}[0.71, 1.00]" and row["seed_max"] == 1
 
 
 COPY = f"""

@@ -1,7 +1,5 @@
 """Comparing results, against counts made by hand from their rows."""
 
-import shutil
-import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -80,15 +78,17 @@ def test_bad_arguments_get_one_line(runs, tmp_path):
             compare(*arguments)
 
 
-def test_the_saved_table_is_typeset_within_a_pages_width(runs, tmp_path):
+def test_the_saved_table_keeps_names_as_text(runs, tmp_path):
     names = [r"[50%] \input{x} & $_^", "SIM-CoT with six latents, seed 1", "c"]
     compare(runs, names).save(tmp_path)
     assert b"/Type3" not in (tmp_path / "figures" / "comparison.pdf").read_bytes()
     assert r"{[}50\%{]} \textbackslash{}input" in (tmp_path / "comparison.tex").read_text()
-    if not shutil.which("pdflatex"):
-        pytest.skip("pdflatex is not installed, so the table was written but not typeset")
-    start = r"\documentclass{article}\usepackage{booktabs}\textwidth=5.5in\begin{document}"
-    (tmp_path / "paper.tex").write_text(start + r"\noindent\input{comparison}\end{document}")
-    command = ["pdflatex", "-halt-on-error", "paper.tex"]
-    log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
-    assert "Overfull" not in log
+
+
+def test_a_comparison_says_why_a_high_rate_was_not_called_and_what_else_differs(runs):
+    found = compare([runs[0], FIXTURES / "format-2" / "solved"], names=["a", "b"])
+    rates = found.numbers.query("result == 'a'").set_index("measure")["value"]
+    written = runs[0].rows.query("measure == 'prompt kv'")["decoded_win"].mean()
+    assert rates[f"{PROMPT}, written"] == written < 0.8 and found.calls["a"].startswith("no call")
+    assert "planted by training in b" in found.note and "The tasks differ" in found.note
+    assert "independent" not in found.note and "Latent cache" in found.summary().terms

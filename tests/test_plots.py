@@ -1,6 +1,7 @@
 """Figures put each number where its labels say, for one model or several, on honest scales."""
 
 import io
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -138,7 +139,9 @@ def test_the_timeline_gives_a_narrowed_part_its_own_rate():
 
 
 def test_the_lens_frames_just_what_the_timeline_calls_unused():
-    lens = scit.read_result(FIXTURES / "format-2" / "trace").tables["lens"]
+    traced = scit.read_result(FIXTURES / "format-2" / "trace")
+    lens, said = traced.tables["lens"], next(s for s in traced.explain() if "unused" in s)
+    assert len(re.findall(r"(h|entry )\d", said)) == lens["unused"].sum()
     frames = sum(len(ax.patches) for ax in plot_lens(lens).axes)
     assert 0 < frames == lens["unused"].sum() < lens["readable"].sum()
 
@@ -148,3 +151,5 @@ def test_a_constant_vector_swapped_for_itself_gets_no_dot():
     paused = replace(used, about=used.about | {"model": {"latent": "pause, count 1"}})
     intervals = [len(plot_needs(one).axes[0].collections) for one in (used, paused)]
     assert intervals == [len(used.table), len(used.table) - 2]
+    assert "Other vectors" in used.rates() and "Other vectors" not in paused.rates()
+    assert "another problem's vectors" not in repr(paused) and "same vector" in repr(paused)

@@ -12,9 +12,9 @@ import pandas as pd
 import pytest
 
 import scit
-from scit.basics import own_files
+from scit.basics import own_files, write_text
 from scit.collect import collect
-from scit.results import kind_in
+from scit.results import check_out, kind_in
 
 FIXTURES = Path(__file__).parent / "fixtures"
 STORED = FIXTURES / "format-2"
@@ -58,6 +58,11 @@ def test_a_result_keeps_its_tables_and_rates_and_is_drawn_again(name, tmp_path):
     page = scit.save_result(result, tmp_path).read_text()
     assert page.count("<img") >= 2 and 'class="example"' in page and "is not drawn" not in page
     assert repr(scit.read_result(tmp_path)) == repr(result)
+    for path in [*tmp_path.glob("tables/*"), *tmp_path.glob("figures/*")]:
+        mine = tmp_path / "mine" / path.stem / path.suffix[1:]
+        write_text("mine", mine / path.relative_to(tmp_path))
+        with pytest.raises(scit.InputError, match="is in the way"):  # before any work
+            check_out(mine, result.about, kind=result.kind)
 
 
 def test_a_comparison_keeps_its_numbers():

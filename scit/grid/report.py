@@ -225,7 +225,7 @@ def cell_listing(entries: Sequence[Entry], tables: Mapping[str, pd.DataFrame]) -
     listing = placed(list(enumerate(rows)))
     judged = ["competence", "component", "necessity", "layers", "tried", "lacks"]
     details = _without_axes(tables["verdicts"], list(entries[0].axes)).filter(judged)
-    return as_shown(listing.join(details, rsuffix=" of the verdict"), [])
+    return as_shown(listing.join(details.drop(columns=listing.columns, errors="ignore")), [])
 
 # %% ../../nbs/10_grids/44_grid_report.ipynb #exhibits
 MAX_DRAWN_CELLS = 8

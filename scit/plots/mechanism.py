@@ -21,7 +21,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import FancyArrowPatch, FancyBboxPatch, Rectangle
 
-from ..questions.needs import DECIDING, REPLACEMENTS, TARGETS, Usage, step_words
+from ..questions.needs import REPLACEMENTS, TARGETS, Usage, step_words, swapped_for_itself
 from scit.questions.traces import (
     JOIN,
     Trace,
@@ -45,12 +45,6 @@ _RUNGS = {
 _OUTCOMES = {"lost": PALETTE[1], "kept": PALETTE[0], "unclear": GREY}
 
 
-def _changes_nothing(used: Usage, table: pd.DataFrame) -> pd.Series:
-    """The rows that replace a constant fed-back vector by itself."""
-    borrowed = (table["target"] == "h") & table["replacement"].isin(DECIDING)
-    return borrowed & feeds_a_constant(used.about.get("model", {}))
-
-
 def _rung(ax: Axes, y: int, row: Any, judged: bool) -> None:
     if row["same"]:
         ax.text(0.5, y, "the same vector: no test", color=GREY, ha="center", va="center", size=9)
@@ -68,7 +62,7 @@ def plot_needs(used: Usage) -> Figure:
     """Accuracy under each replacement of all steps."""
     title = f"What the model needs of its latents: {used.needs or 'no answer'}"
     figure, (ax,) = chart(title, (5.8, 3.9))
-    table = used.table.assign(same=_changes_nothing(used, used.table))
+    table = used.table.assign(same=swapped_for_itself(used.table, used.about))
     labels: list[str] = []
     for target, heading in _RUNGS.items():
         if target in TARGETS:
@@ -103,7 +97,9 @@ def plot_steps(used: Usage) -> Figure:
     figure, axes = chart("Accuracy with one step replaced", (6.2, 3.2), 1, 2, sharey=True)
     table = used.tables["steps"]
     ways = table["replacement"].map(REPLACEMENTS)
-    table = table.assign(by=pd.Categorical(ways, ways.unique()))[~_changes_nothing(used, table)]
+    table = table.assign(by=pd.Categorical(ways, ways.unique()))[
+        ~swapped_for_itself(table, used.about)
+    ]
     blocks = table.drop_duplicates("latent")
     names = list(map(step_words, blocks["latent"], blocks["through"]))
     for ax, (target, title) in zip(axes, TARGETS.items(), strict=True):
@@ -492,6 +488,8 @@ def _trace_figures(traced: Trace) -> Iterator[tuple[str, Figure | None, pd.DataF
     tables, table = traced.tables, traced.table
     yield "timeline", plot_timeline(traced), traced.found if len(traced.found) else table
     latent, prompt = table[table["site"] != "prompt"], table[table["site"] == "prompt"]
+    if feeds_a_constant(traced.about.get("model", {})):
+        latent = latent[latent["site"] != "h"]
     inputs = traced.roles.index[traced.roles == "input"].difference(
         latent["variable"][latent["found"]]
     )

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['TARGETS', 'REPLACEMENTS', 'DECIDING', 'LADDER', 'TERMS', 'drops', 'replacement_table', 'deciding_rows', 'judge_needs',
-           'counted', 'condition_words', 'step_words', 'Usage']
+           'counted', 'condition_words', 'swapped_for_itself', 'step_words', 'Usage']
 
 # %% ../../nbs/07_questions/10_needs.ipynb #imports
 import math
@@ -21,6 +21,7 @@ from ..study.gate import MIN_PAIRS, gate
 from ..study.request import next_command
 from ..study.result import Result, Sentence, Summary, sample_notes
 from ..study.spread import spread_words
+from ..study.terms import feeds_a_constant
 
 # %% ../../nbs/07_questions/10_needs.ipynb #conditions
 TARGETS = {"h": "fed-back vectors", "entries": "cache entries"}
@@ -109,13 +110,24 @@ def condition_words(target: str, replacement: str) -> str:
     return {"nothing": "undisturbed", "latents": "latents left out"}[target]
 
 # %% ../../nbs/07_questions/10_needs.ipynb #evidence
-def _evidence(table: pd.DataFrame, guess: float) -> list[Sentence]:
+def swapped_for_itself(table: pd.DataFrame, about: Mapping[str, Any]) -> pd.Series:
+    """The rows that replace a constant fed-back vector by that same vector, and so test nothing."""
+    borrowed = (table["target"] == "h") & table["replacement"].isin(DECIDING)
+    return borrowed & feeds_a_constant(about.get("model", {}))
+
+
+def _evidence(table: pd.DataFrame, guess: float, about: Mapping[str, Any]) -> list[Sentence]:
     line = {(row["target"], row["replacement"]): row for row in table.to_dict("records")}
+    vectors = (
+        f"With another problem's vectors fed back it solved {counted(line['h', 'donor'])}, "
+        f"and with their mean over problems {counted(line['h', 'mean'])}."
+    )
+    if swapped_for_itself(table, about).any():
+        vectors = "It feeds back the same vector for every problem, so that vector carries nothing."
     texts = [
         f"Undisturbed, the model solved {counted(line['nothing', 'none'], 'problems')}; "
         f"a blind guess scores {guess:.2f}.",
-        f"With another problem's vectors fed back it solved {counted(line['h', 'donor'])}, "
-        f"and with their mean over problems {counted(line['h', 'mean'])}.",
+        vectors,
         "With its latents' cache entries replaced just before the answer, it solved "
         f"{counted(line['entries', 'donor'])} and {counted(line['entries', 'mean'])}.",
         f"With no latents at all, {counted(line['latents', 'none'])}.",
@@ -208,7 +220,7 @@ class Usage(Result):
     def summary(self) -> Summary:
         interpreted = self.reason not in ("few", "guessing")
         caveats = sample_notes(self.about)
-        answer = list(_evidence(self.table, self.guess))
+        answer = list(_evidence(self.table, self.guess, self.about))
         if self.dead_latents:
             answer.append(Sentence(self.dead_latents, "needs"))
         if interpreted:
@@ -222,7 +234,9 @@ class Usage(Result):
             _details(self.tables) if interpreted else (),
             [Sentence(text, "caveat") for text in caveats if text],
             *_advice(self),
-            table=_short_table(self.table, interpreted),
+            table=_short_table(
+                self.table[~swapped_for_itself(self.table, self.about)], interpreted
+            ),
             terms=TERMS,
             tone="latent" if self.needs in ("recurrence", "entries") else "none",
         )
@@ -246,6 +260,8 @@ class Usage(Result):
         solved = rows.pivot(index="pair", columns=["target", "replacement"], values="correct")
         names = {("nothing", "none"): "Accuracy", ("latents", "none"): "No latents"}
         names |= {("h", "donor"): "Other vectors", ("entries", "donor"): "Other entries"}
+        if swapped_for_itself(self.table, self.about).any():
+            del names["h", "donor"]
         return pd.DataFrame({name: solved[key].astype(float) for key, name in names.items()})
 
     def examples(self) -> pd.DataFrame:
@@ -253,7 +269,7 @@ class Usage(Result):
         assert self.rows is not None and self.pairs is not None
         rows = self.rows[self.rows["table"] == "replacements"]
         before = rows[rows["target"] == "nothing"].set_index("pair")["answer"]
-        rows = rows[rows["target"] != "nothing"]
+        rows = rows[(rows["target"] != "nothing") & ~swapped_for_itself(rows, self.about)]
         names = list(map(condition_words, rows["target"], rows["replacement"]))
         expected = rows["pair"].map(self.pairs["answer_recipient"])
         columns = {"pair": rows["pair"], "patch": names, "before": rows["pair"].map(before)}

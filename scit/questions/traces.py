@@ -154,8 +154,11 @@ def _entries(traced: "Trace") -> Iterable[Sentence]:
         ]
         read = f"is read by {listed(names)}" if names else "has no one reader that is enough"
         yield Sentence(f"Entry {latent} {read}.", "readers")
-        if part := narrowest(traced, latent):
-            yield Sentence(f"This much of it is enough: {part}.", "narrowing")
+        part = narrowest(traced, latent)
+        if part:
+            line = traced.tables["narrowing"].set_index(["latent", "part"]).loc[latent, part]
+            text = f"This much of it is enough, in {counted(line, 'pairs')}: {part}."
+            yield Sentence(text, "narrowing")
 
 # %% ../../nbs/07_questions/52_traces.ipynb #others
 def _subspaces(traced: "Trace") -> Iterable[Sentence]:
@@ -181,13 +184,13 @@ def unused(traced: "Trace") -> pd.DataFrame:
 
 def _details(traced: "Trace") -> list[Sentence]:
     details = [*_entries(traced), *_subspaces(traced)]
-    if len(idle := unused(traced)):
-        idle = idle[idle["site"] == idle["site"].max()]  # those in h, if there are any
+    idle = unused(traced).sort_values(["latent", "site"], ascending=[True, False], kind="stable")
+    if len(idle):
         each = (
             f"{_value(name)} in {listed(map(site_words, rows['site'], rows['latent']))}"
             for name, rows in idle.groupby("variable", sort=False)
         )
-        text = f"A probe or lens can read what the model does not use there: {'; '.join(each)}."
+        text = f"Readable by a probe or lens, but unused there: {'; '.join(each)}."
         details.append(Sentence(text, "lens"))
     if len(fetched := traced.table.query("found and site == 'prompt'")):
         names = listed(fetched["variable"].unique())

@@ -137,6 +137,8 @@ def _figure(numbers: pd.DataFrame) -> Figure:
         words = f"difference from {wrapped(str(baseline), 36, 1)}" if baseline else "rate"
         ax.set_xlabel(words, fontsize=9, parse_math=False)
         ax.set_ylabel("")
+        if baseline:
+            ax.set_xticks([-1, -0.5, 0, 0.5, 1])
         least = min(-1 if baseline else 0, part["value"].min())
         ax.set_xlim(least - 0.05, max(1, part["value"].max()) + 0.05)
     cut = f"The first 7 of {len(measures)} rates. " if by_result and len(measures) > 7 else ""
@@ -271,20 +273,16 @@ def _report(comparison: Comparison) -> Report:
         picture = Exhibit("comparison", "Comparison", caption, comparison.figure(), numbers, files)
     tables = [Exhibit("comparison_table", "The rates", "", None, comparison.table, links)]
     if comparison.accounts is not None:
-        tables.insert(0, Exhibit("accounts", "The answers", "", None, comparison.accounts, links))
-    words = pd.DataFrame(
-        {"result": name, "answer": own.headline, "why": " ".join(s.text for s in own.answer)}
-        for name, own in comparison.summaries.items()
-    )
-    said = Exhibit("own_words", "What each result says", "", None, words)
+        tables.insert(0, Exhibit("answers", "The answers", "", None, comparison.accounts, links))
+    sections = [
+        Section("accounts", "What each result says", summaries=comparison.summaries),
+        Section("table", "For a paper", "", {"": tables}),
+    ]
     return Report(
-        textwrap.shorten(f"scit compare: {', '.join(comparison.calls)}", 200),
+        textwrap.shorten(f"scit compare: {'; '.join(comparison.calls)}", 200),
         comparison.summary(),
         picture,
-        [
-            Section("table", "For a paper", "", {"": tables}),
-            Section("words", "In words", "", {"": [said]}),
-        ],
+        sections,
         terms=figure_terms(comparison.kind),
         settings={"Versions": {"scit": __version__}},
     )
@@ -322,14 +320,17 @@ class Named(NamedTuple):
 
 def _default_names(results: Sequence[Result], given: Sequence[Given]) -> list[str]:
     abouts = [result.about for result in results]
-    features = [
-        [about["model"]["name"] for about in abouts],
-        [task_name(about) for about in abouts],
-        [f"seed {about['seed']}" for about in abouts],
-        ["solved" if "selection" in about else "all pairs" for about in abouts],
-    ]
-    differing = [values for values in features if len(set(values)) > 1] or features[:1]
-    names = [", ".join(words) for words in zip(*differing, strict=True)]
+    models = [about["model"]["name"] for about in abouts]
+    tasks = [task_name(about) for about in abouts]
+    seeds = [f"seed {about['seed']}" for about in abouts]
+    selections = ["solved" if "selection" in about else "all pairs" for about in abouts]
+    differing = [values for values in (models, tasks) if len(set(values)) > 1]
+    for values in (seeds, selections):  # These are named only if they are needed.
+        if len(set(zip(*differing, values, strict=True))) > len(
+            set(zip(models, *differing, strict=True))
+        ):
+            differing.append(values)
+    names = [", ".join(words) for words in zip(*differing or [models], strict=True)]
     folders = [Path(one).resolve().name for one in given if isinstance(one, str | Path)]
     return folders if len(set(names)) < len(set(folders)) == len(names) else names
 

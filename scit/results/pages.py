@@ -38,6 +38,7 @@ class Section(NamedTuple):
     text: str = ""
     groups: Mapping[str, Sequence[Exhibit]] = {}
     examples: Browser | None = None
+    summaries: Mapping[str, Summary] = {}  # of several results, to be read side by side
     folded: bool = False  # whether its exhibits are hidden until they are asked for
 
 # %% ../../nbs/09_results/30_pages.ipynb #report

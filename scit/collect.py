@@ -65,7 +65,8 @@ def _write_table(
     texts = {".csv": format_table(table, ".csv")}
     words = {".csv": "CSV" if same else "CSV, with every column", ".jsonl": "JSON"}
     if shown is not None:
-        texts |= {".md": format_table(with_intervals(shown), ".md"), ".tex": latex_for_page(shown)}
+        spaced = with_intervals(shown).rename(columns=lambda column: str(column).replace("_", " "))
+        texts |= {".md": format_table(spaced, ".md"), ".tex": latex_for_page(spaced)}
         words |= {".md": "Markdown", ".tex": "LaTeX"}
     if jsonl:
         texts[".jsonl"] = format_table(table, ".jsonl")

@@ -131,7 +131,7 @@ def _latex(table: pd.DataFrame) -> str:
     return "\n".join([begin, *body, r"\end{tabular}", ""])
 
 # %% ../nbs/09_results/20_table_files.ipynb #fitted-cell
-PAGE_CHARACTERS = 76  # of small type, in five and a half inches
+PAGE_CHARACTERS = 86  # of small type, in five and a half inches
 _INTERVAL = re.compile("(\\S+)\N{NO-BREAK SPACE}(\\[.*\\])(\N{DAGGER}?)")
 
 
@@ -147,41 +147,45 @@ def _folded(text: str, width: int, compact: bool = True) -> tuple[list[str], int
     return (lines, small) if compact else ([" ".join(lines)], small + len(found[1]) + 1)
 
 
-def _blocks(widths: Sequence[int], labels: int) -> list[list[int]]:
-    """The columns of each block, by number. The first `labels` are in all of them."""
-    room = PAGE_CHARACTERS - sum(widths[:labels])
-    blocks: list[list[int]] = [[]]
-    for column in range(labels, len(widths)):
-        if blocks[-1] and sum(widths[other] for other in [*blocks[-1], column]) > room:
-            blocks.append([])
+def _blocks(widths: Sequence[int]) -> list[list[int]]:
+    """The columns of each block, by number. The first is in all of them."""
+    blocks = [[0]] if widths else []
+    for column in range(1, len(widths)):
+        needed = sum(widths[other] for other in [*blocks[-1], column])
+        if len(blocks[-1]) > 1 and needed > PAGE_CHARACTERS:
+            blocks.append([0])
         blocks[-1].append(column)
-    return [[*range(labels), *block] for block in blocks]
+    return blocks
+
+# %% ../nbs/09_results/20_table_files.ipynb #tabular
+def _tabular(columns: Sequence[Sequence[list[str]]], rules: Collection[int]) -> str:
+    """Columns of folded cells, each starting with its header."""
+    body = []
+    for row, cells in enumerate(zip(*columns, strict=True), start=-1):
+        gap = r"\midrule" if row == 0 or row in rules else r"\addlinespace[2pt]"
+        body.append(r"\toprule" if row < 0 else gap)
+        body += [" & ".join(line) + r" \\" for line in zip_longest(*cells, fillvalue="")]
+    begin = r"{\small\setlength{\tabcolsep}{4pt}\begin{tabular}{@{}" + "l" * len(columns) + "@{}}"
+    return "\n".join([begin, *body, r"\bottomrule", "\\end{tabular}}\n"])
 
 # %% ../nbs/09_results/20_table_files.ipynb #fitted
 def latex_for_page(
-    table: pd.DataFrame, labels: int = 1, rules: Collection[int] = (), compact: bool = True
+    table: pd.DataFrame, rules: Collection[int] = (), fold: int = 22, compact: bool = True
 ) -> str:
-    """A table as LaTeX that fits a page.
+    """A table as LaTeX that fits a page. Its first column names the rows.
 
-    The first `labels` columns name a row, and the rows in `rules` get a line above them. Unless
+    The rows in `rules` get a line above them. Text is folded at `fold` characters. Unless
     `compact`, an interval stands beside its estimate.
     """
     columns, widths = [], []
     for name, column in with_intervals(table).items():
-        header = _folded(str(name).replace("_", " "), 12)
-        cells = [header, *(_folded(as_text(value), 22, compact) for value in column.tolist())]
+        cells = [_folded(as_text(value), fold, compact) for value in column.tolist()]
+        room = max([12, *(width for _, width in cells)])
+        cells.insert(0, _folded(str(name), room))
         columns.append([lines for lines, _ in cells])
         widths.append(2 + max(width for _, width in cells))
-    tabulars = []
-    for block in _blocks(widths, min(labels, len(columns))):
-        body = []
-        for row, cells_of_row in enumerate(zip(*(columns[i] for i in block), strict=True), -1):
-            gap = r"\midrule" if row == 0 or row in rules else r"\addlinespace[2pt]"
-            body.append(r"\toprule" if row < 0 else gap)
-            body += [" & ".join(line) + r" \\" for line in zip_longest(*cells_of_row, fillvalue="")]
-        begin = r"{\small\setlength{\tabcolsep}{3pt}\begin{tabular}{@{}" + "l" * len(block) + "@{}}"
-        tabulars.append("\n".join([begin, *body, r"\bottomrule", "\\end{tabular}}\n"]))
-    return "\\par\\medskip\\noindent\n".join(tabulars)
+    blocks = [[columns[place] for place in block] for block in _blocks(widths)]
+    return "\\par\\medskip\\noindent\n".join(_tabular(block, rules) for block in blocks)
 
 # %% ../nbs/09_results/20_table_files.ipynb #caption
 def caption_comment(caption: str) -> str:

@@ -82,7 +82,8 @@ def test_the_saved_table_keeps_names_as_text(runs, tmp_path):
     names = [r"[50%] \input{x} & $_^", "SIM-CoT with six latents, seed 1", "c"]
     compare(runs, names).save(tmp_path)
     assert b"/Type3" not in (tmp_path / "figures" / "comparison.pdf").read_bytes()
-    assert r"{[}50\%{]} \textbackslash{}input" in (tmp_path / "comparison.tex").read_text()
+    latex = (tmp_path / "comparison.tex").read_text()
+    assert r"{[}50\%{]}" in latex and r"\textbackslash{}input" in latex and r"\input" not in latex
 
 
 def test_a_comparison_says_why_a_high_rate_was_not_called_and_what_else_differs(runs):

@@ -46,7 +46,7 @@ def account_latex(numbers: pd.DataFrame, caption: str) -> str:
     table = table.rename(columns={"N": "n", "Low": "low", "High": "high"})
     table.insert(0, "Question: answer", named)
     rules = list(numbers.index[opens])
-    return caption_comment(caption) + latex_for_page(table, rules=rules, compact=False)
+    return caption_comment(caption) + latex_for_page(table, rules, fold=36, compact=False)
 
 # %% ../../nbs/09_results/34_accounts.ipynb #figure
 def plot_account(numbers: pd.DataFrame) -> Figure:

@@ -211,6 +211,21 @@ def _accounts(results: Mapping[str, Result]) -> pd.DataFrame | None:
         return None
     return table.rename(columns=str.capitalize).rename_axis("Result").reset_index()
 
+# %% ../../nbs/09_results/50_comparison.ipynb #latex
+def _latex(comparison: "Comparison") -> str:
+    table, accounts = comparison.table, comparison.accounts
+    if accounts is not None:
+        answers = accounts.drop(columns="Result").reindex(table.index, fill_value="")
+        rates = table.drop(columns=["Result", "Call"])
+        table = pd.concat([table["Result"], answers, rates], axis=1)
+    turned = table.set_index("Result").T.reset_index(names="")
+    first_rate = list(table).index("n") - 1
+    ways = [
+        latex_for_page(turned, rules=[first_rate], fold=15),
+        latex_for_page(table, rules=[len(comparison.calls)], fold=18),
+    ]
+    return min(ways, key=lambda text: text.count(r"\toprule"))
+
 # %% ../../nbs/09_results/50_comparison.ipynb #comparison
 @dataclass(frozen=True, repr=False, eq=False)
 class Comparison:
@@ -240,12 +255,7 @@ class Comparison:
 
     def latex(self) -> str:
         """The table as LaTeX, for `\\input`."""
-        table, tables = self.table, []
-        if self.accounts is not None:
-            table = table.drop(columns="Call")
-            tables.append(latex_for_page(self.accounts))
-        tables.append(latex_for_page(table, rules=[len(self.calls)]))
-        return caption_comment(self.note) + "\\par\\medskip\\noindent\n".join(tables)
+        return caption_comment(self.note) + _latex(self)
 
     def figure(self) -> Figure:
         """The rates, and their differences from the first result's."""

@@ -304,7 +304,14 @@ def _answer(job: _Job, sample: Any) -> Any:
     function = getattr(scit, QUESTIONS[job.question].function)
     settings = _keywords(function, job.settings)
     out = job.out or folder_for(sample.request(job.question, **settings))
-    check_out(out, sample.provenance(job.question, settings), job.overwrite, job.question)
+    if out.exists() or not job.dry_run:  # A dry run makes no folder.
+        check_out(out, sample.provenance(job.question, settings), job.overwrite, job.question)
+    if job.dry_run:
+        from scit.questions.estimates import estimate, estimate_text
+
+        click.echo(estimate_text(estimate(sample, job.question, settings)))
+        click.echo(f"The result would go to {out}.")
+        return None
     result = function(sample.engine, sample, **settings)
     if sample.audits:
         click.echo(sample.coverage().to_string(index=False, float_format="%.2f") + "\n")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 
 import scit
 from scit.accuracy import held_out_problems
@@ -203,11 +204,15 @@ def test_a_count_of_steps_is_refused_and_a_low_floor_is_taken():
     assert scit.trace(model, n=24, floor=0.2, details=False).floor == 0.2
 
 
+@torch.no_grad()
 def test_a_trained_imperfect_model_is_traced_at_the_defaults():
-    """With six operations that it was never taught mixed in, tiny-chain is often wrong."""
-    task = scit.get_task("chain")
-    model = scit.load("tiny-chain")
-    last = [*task.variables["op4"], "times2"]
-    harder = replace(task, variables={**task.variables, "op4": last})
-    traced = scit.trace(model, harder, n=96, details=False)
+    """Noise in its weights leaves tiny-chain its mechanism, and costs it a problem in four."""
+    model, draws = scit.load("tiny-chain"), torch.Generator().manual_seed(0)
+    for weight in model.lm.transformer.h.parameters():
+        if weight.ndim == 2:
+            weight += 0.33 * weight.std() * torch.randn(weight.shape, generator=draws)
+    traced = scit.trace(model, n=128, details=False)
+    assert traced.accuracy["rate"] < 0.8
     assert traced.headline.startswith("v1 is held in h1; v2 in h2; v3 in h3")
+    unselected = scit.trace(model, n=128, details=False, solved=False).table
+    assert unselected.query("variable == 'v1' and site == 'h'")["rate"].max() < 0.8

@@ -29,6 +29,7 @@ _HOMES = {
     "usage": "questions.ablations",
     "routes": "questions.route_design",
     "trace": "questions.tracing",
+    "explain": "questions.explaining",
     "close_up": "questions.closeups",
     "record": "engine",
     "Case": "engine",

@@ -43,6 +43,12 @@ KINDS = {
         "scit.plots.mechanism:exhibits",
         writes="timeline sites variables lens readers narrowing subspaces prompt closeup_*",
     ),
+    "explain": Kind(
+        "scit.questions.accounts:Explanation",
+        "scit.results.accounts:exhibits",
+        writes="explain explain_table",
+        parts=("usage", "routes", "verdict", "trace"),
+    ),
 }
 
 # %% ../../nbs/09_results/22_kinds.ipynb #kind-in

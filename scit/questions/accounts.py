@@ -43,7 +43,11 @@ _REPLACED = {
 
 def _usage_sentence(used: Usage, routed: Routes | None) -> str:
     if used.needs is None:
-        return f"Whether it needs its latents is open ({used.headline.split(': ')[-1].lower()})."
+        other, mean = deciding_rows(used.table, "h")["rate"]
+        return (
+            f"With another problem's vectors fed back it solves {other:.2f}, and with their mean "
+            f"{mean:.2f}; these problems are too few to say what it needs of its latents."
+        )
     if used.needs == "nothing":
         return "It does as well without its latents."
     target, needed, replaced = _REPLACED[used.needs]

@@ -60,11 +60,13 @@ class Patch:
     tokens: tuple[int, ...] | None = None
     once: bool = False
     hold: bool = False
-    align: Literal["stop", "start", "stretch"] = "stop"
+    align: Literal["stop", "start", "stretch", "mark"] = "stop"
     seed: int = 0
     also: tuple["Patch", ...] = ()  # the other parts of a sum
     share: float | None = None
     restop: bool = False
+    mark: str | None = None
+    shift: int = 0
 
     def __post_init__(self) -> None:
         _normalise(self)
@@ -176,6 +178,7 @@ def _numbers(name: str, **rest: Any) -> _Field:
     return _Field("whole numbers", _indices, lambda value: f"{name} {span_label(value)}", **rest)
 
 # %% ../nbs/04_engine/05_patching.ipynb #table
+_ALIGNED = {"start": "aligned at the start", "stretch": "stretched", "mark": "aligned at the mark"}
 _FIELDS = {  # in the order of a label's words
     "segment": _choice("latent", "prompt", "full", None),
     "component": _choice("k", "v", "kv", "residual"),
@@ -193,18 +196,15 @@ _FIELDS = {  # in the order of a label's words
         residual=False,
     ),
     "source": _Field("a name", str, "from {}".format),
-    "align": _choice(
-        "stop",
-        "start",
-        "stretch",
-        words={"start": "aligned at the start", "stretch": "stretched"}.get,
-    ),
+    "align": _choice("stop", "start", "stretch", "mark", words=_ALIGNED.get),
+    "shift": _number("shifted by {}".format),
     "write": _choice("source", "zero", "mean", "noise", "add", words=str),
     "direction": _Field("a NumPy array or a tensor", _direction),
     "seed": _number("seed {}".format),
     "step": _number("step {}".format, residual=False),
     "back": _number(lambda back: "after rollout" if back == -1 else f"{back} back", residual=False),
     "share": _Field("a number from 0 to 1", _share, "at {:.3g} of the way".format, residual=False),
+    "mark": _Field("a name", str, "at {}".format, residual=False),
     "hold": _switch("and every later h"),
     "once": _switch("seen once", residual=False),
     "resume": _switch("read at once", residual=False),
@@ -241,6 +241,10 @@ def _mistakes(p: Patch) -> dict[str, Any]:
         "Give step or back, not both.": p.step is not None and p.back,
         "Give a share in place of step or back.": p.share is not None
         and (p.step is not None or p.back),
+        "Give a mark in place of step, back or share.": p.mark is not None
+        and (p.step is not None or p.back or p.share is not None),
+        "align='mark' needs a mark.": p.align == "mark" and p.mark is None,
+        "A shift needs align='start'.": p.shift and p.align != "start",
         "restop=True needs a rollout that resumes, and is not held.": p.restop
         and (p.hold or not p.resume),
         "Give sites, or layers and heads, not both.": p.sites is not None and (p.layers or p.heads),
@@ -346,6 +350,8 @@ def check_patch(patch: Patch, layers: int, heads: int, stop: int) -> None:
 # %% ../nbs/04_engine/05_patching.ipynb #steps
 def check_steps(patch: Patch, stop: int) -> None:
     """Refuse a patch that names a step or a latent which a rollout of `stop` latents lacks."""
+    if any(part.mark is not None for part in patch.parts):
+        return  # its steps are each case's own, and are checked once they are known
     closed = min((p.step_for(stop) for p in patch.parts if not p.resume), default=stop + 1)
     freed = min((p.step_for(stop) for p in patch.parts if p.restop), default=stop + 1)
     for part in patch.parts:

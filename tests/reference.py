@@ -90,7 +90,7 @@ def turned(model, layer, key, shift):
 def partner(patch, latent, own, other):
     if patch.align == "stretch":
         return math.ceil(latent * other.stop / own.stop)
-    return latent if patch.align == "start" else other.stop - (own.stop - latent)
+    return latent + patch.shift if patch.align == "start" else other.stop - (own.stop - latent)
 
 
 def step_of(patch, own):
@@ -188,7 +188,7 @@ class Patched:
             and len(patch.sites_in(self.model.layers, self.model.heads))
             == self.model.layers * self.model.heads
         )
-        return other.stop if whole_tail and patch.align == "start" else step - 1
+        return other.stop if whole_tail and (patch.align, patch.shift) == ("start", 0) else step - 1
 
     def first_step(self, patch):
         named = [t if t > 0 else max(self.own.stop + 1 + t, 1) for t in patch.latents or [1]]

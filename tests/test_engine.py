@@ -13,17 +13,18 @@ import reference
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from tokenizers import pre_tokenizers
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import scit
 from scit import InputError, Pair, Patch, interchange, make_pairs
 from scit.basics import NotApplicable
-from scit.engine import Case, Engine, scoring, store
+from scit.engine import Case, Engine, requests, scoring, store
 from scit.engine.scoring import Sampling
 from scit.models import Blind, Format, Settled, kernels
 from scit.models.backbones import Backbone
 from scit.models.scratch import scratch_model
-from scit.models.steps import Gaussian, OnToken, Pause, PerProblem, Soft
+from scit.models.steps import Gaussian, OnToken, Pause, PerProblem, Soft, Written
 from scit.pairs import Source
 from scit.pairs.tasks import get_task
 from scit.patching import from_key, from_row
@@ -345,13 +346,14 @@ def test_a_rollout_that_decides_its_stop_again_matches_the_reference():
 
 def test_with_a_new_stop_the_whole_cache_and_h_give_the_sources_rollout_at_any_step():
     engine = Engine(stopping_on_a_token())
-    swapped = [Pair(pair.source, pair.recipient, pair.candidates) for pair in PAIRS]
-    longer = engine.stops(PAIRS) - engine.stops(swapped)
+    pairs = [Pair(a.recipient, b.recipient, a.candidates) for a in PAIRS for b in PAIRS[:3]]
+    swapped = [Pair(pair.source, pair.recipient, pair.candidates) for pair in pairs]
+    longer = engine.stops(pairs) - engine.stops(swapped)
     assert longer.min() < 0 < longer.max()
     whole = Patch(segment="full", hidden=True, align="start", restop=True)
     patches = [replace(whole, share=share) for share in (0, 0.3, 0.7, 1)]
-    theirs = logp(engine.interchange(swapped, [CLEAN]), PAIRS)
-    assert np.abs(logp(engine.interchange(PAIRS, patches), PAIRS) - theirs).max() < 1e-3
+    theirs = logp(engine.interchange(swapped, [CLEAN]), pairs)
+    assert np.abs(logp(engine.interchange(pairs, patches), pairs) - theirs).max() < 1e-3
 
 
 def test_held_vectors_are_fed_in_one_pass(monkeypatch):
@@ -474,7 +476,8 @@ def test_a_full_shelf_overwrites_its_oldest_rollouts_and_returns_the_rest_whole(
         shelf.put(cleans[prompt])
         assert prompt in shelf.places and len(shelf.places) < 4
         for kept in shelf.places:
-            assert all(map(torch.equal, shelf.get(kept, "cpu")[:2], cleans[kept][:2]))
+            assert torch.equal(shelf.get(kept).cache, cleans[kept].cache)
+            assert torch.equal(shelf.get(kept).latents, cleans[kept].latents)
 
 
 def test_products_fall_back_where_the_private_operators_fail(monkeypatch):
@@ -601,7 +604,8 @@ def test_batch_size_order_padding_and_eviction_change_nothing(family):
     alone = Engine(model, batch_size=1, store_bytes=0, disk_bytes=0, memory=10**6)
     apart = logp(alone.interchange(pairs[::-1], patches[::-1]), pairs)
     np.testing.assert_allclose(apart[::-1, ::-1], together, atol=1e-3, rtol=0)
-    assert not alone.store.kept
+    assert not alone.store.kept and alone.store.rebuilt
+    assert alone.store.computed == len(alone.store.marks)
 
 
 def test_samples_depend_on_the_seed_and_not_on_the_batch():
@@ -741,34 +745,118 @@ def test_the_manual_page_on_patches_runs(capsys):
     assert names["rows"]["label"].nunique() == 2 and "decoded_win" in capsys.readouterr().out
 
 
-def test_a_narrow_batch_rolls_out_ahead_in_wider_ones_and_scores_the_same(monkeypatch):
-    model = scit.load("tiny-latent-tail", device="cpu")
-    pairs, patches = make_pairs("balls", 12, model=model), [Patch(), Patch(source="donor")]
-    expected, sizes, roll = Engine(model).interchange(pairs, patches), [], store.clean_rollouts
-
-    def noted(model, backbone, prompts):
-        sizes.append(len(prompts))
-        return roll(model, backbone, prompts)
-
-    monkeypatch.setattr(store, "clean_rollouts", noted)
-    engine = Engine(model, memory=1_200_000)
-    rows = engine.interchange(pairs, patches)
-    prompts = {pair.get(name).text for pair in pairs for name in ("recipient", "oracle", "donor")}
-    assert sum(sizes) == len(prompts) and max(sizes) == 6  # a batch has room for two pairs
-    assert engine.store.size <= engine.store.capacity and engine.store.shelf.places
-    np.testing.assert_allclose(rows["margin"], expected["margin"], atol=1e-3)
+def long_and_uneven(steps=40):
+    return replace(tiny("llama"), projection=Written(), steps=steps, stop=OnToken(range(9)))
 
 
-def test_running_out_of_memory_ahead_halves_the_ordinary_batch(monkeypatch):
-    model = scit.load("tiny-latent-tail", device="cpu")
-    pairs, sizes, roll = make_pairs("balls", 48, model=model), [], store.clean_rollouts
+def assert_own_rollouts(engine, prompts):
+    with torch.no_grad():
+        truths = [reference.clean(engine.model, prompt) for prompt in prompts]
+    for truth, clean in zip(truths, engine.store.fetch(prompts).values(), strict=True):
+        torch.testing.assert_close(
+            clean.latents[:-1], torch.stack(truth.latents), atol=2e-3, rtol=0
+        )
+        torch.testing.assert_close(clean.cache[2], truth.cache[2][0][0], atol=5e-3, rtol=0)
 
-    def once_short(model, backbone, prompts):
-        sizes.append(len(prompts))
-        if len(sizes) == 1:
-            raise MemoryError
-        return roll(model, backbone, prompts)
 
-    monkeypatch.setattr(store, "clean_rollouts", once_short)
-    assert len(Engine(model, memory=8_000_000).interchange(pairs, [Patch()])) == 48
-    assert max(sizes[1:]) <= sizes[0] // 6
+def test_a_new_prompt_takes_a_stopped_rows_place_and_reads_only_what_is_new(monkeypatch):
+    engine = Engine(varying("llama", 24), batch_size=4)
+    prompts = [f"{'Alice has balls . ' * 5}She has {count} ." for count in range(16)]
+    engine.stops(prompts[:1])
+    sizes = passes_during(monkeypatch, lambda: engine.stops(prompts))
+    stops = engine.stops(prompts)[1:]
+    assert len(sizes) <= (stops.sum() + len(stops)) / 4 + stops.max()
+    assert sum(sizes) <= stops.sum() + 3 * len(stops) + 25  # one whole prompt starts the batch
+    assert_own_rollouts(engine, prompts[::5])
+
+
+def test_a_timeless_step_serves_rows_at_different_steps():
+    engine = Engine(long_and_uneven(), batch_size=3)
+    prompts = [pair.recipient for pair in PAIRS]
+    assert len(set(engine.stops(prompts))) > 3
+    assert_own_rollouts(engine, prompts)
+
+
+def test_rollouts_that_outgrow_the_tape_are_set_aside_and_go_on():
+    model = replace(tiny("llama"), steps=200, stop=PerProblem(lambda q: 70 + len(q)))
+    model = replace(model, projection=Pause(32))
+    engine, prompts = Engine(model), [f"Alice has {count} ." for count in (1, 10, 20)]
+    engine.store.budget.tape_bytes = 3 * 72 * requests.entry_bytes(model)
+    engine.stops(prompts)
+    assert engine.batch_sizes["rollouts"] == [2]  # it began with three rows
+    assert_own_rollouts(engine, prompts)
+
+
+def test_expected_prompts_fill_idle_rows_and_change_no_rollout(monkeypatch):
+    prompts = [pair.recipient for pair in PAIRS]
+
+    def in_rounds(engine, expecting):
+        for place, prompt in enumerate(prompts):
+            engine.expect(prompts[place + 1 :] if expecting else [])
+            engine.stops([prompt])
+
+    plain, told = Engine(long_and_uneven()), Engine(long_and_uneven())
+    alone = passes_during(monkeypatch, lambda: in_rounds(plain, False))
+    ahead = passes_during(monkeypatch, lambda: in_rounds(told, True))
+    assert len(ahead) <= told.stops(prompts).max() + 4 < len(alone)
+    assert told.store.computed == len(prompts) and told.store.running is None
+    assert_own_rollouts(told, prompts)
+
+
+def test_played_patches_share_their_passes(monkeypatch):
+    engine = Engine(varying("llama", 24))
+    patches = [Patch(1, None, hidden=True, write="noise", seed=seed) for seed in range(5)]
+    engine.interchange(PAIRS, [Patch()])
+    sizes = passes_during(monkeypatch, lambda: engine.interchange(PAIRS, patches))
+    assert len(sizes) == engine.stops(PAIRS).max() + 1 and sizes[0] == 5 * len(PAIRS)
+
+
+def test_a_mark_pauses_each_case_at_its_own_steps():
+    model, engine = stopping_on_a_token(), Engine(stopping_on_a_token())
+    long = [p for p in PAIRS if min(engine.stops([p.recipient, p.source])) >= 3][:2]
+    spans = [((1, 3), (2, 4)), ((3, 4), (1, 2))]
+    cases = [
+        Case(
+            Source(p.recipient, "1", marks={"v": own}),
+            oracle=Source(p.source, "1", marks={"v": other}),
+        )
+        for p, (own, other) in zip(long, spans, strict=True)
+    ]
+    h = Patch(segment=None, hidden=True, align="start")
+    by_hand = [
+        replace(h, step=1, shift=1) + replace(h, step=2, shift=1, restop=True),
+        replace(h, step=3, shift=-2, restop=True),
+        CLEAN,
+    ]
+    marked = [replace(h, mark="v", align="mark", restop=True)]
+    unmarked = Case(long[0].recipient, oracle=long[0].source)
+    answers = [list(pair.candidates.values()) for pair in (*long, long[0])]
+    found = engine.scores([*cases, unmarked], marked, answers, past_stop="skip")[0]
+    for ours, pair, patch in zip(found, [*long, long[0]], by_hand, strict=True):
+        np.testing.assert_allclose(ours, reference.scores(model, [pair], [patch])[0, 0], atol=2e-3)
+    with pytest.raises(NotApplicable, match="Pair 1: The recipient has no mark 'v'"):
+        engine.replies([cases[0], unmarked], marked)
+
+
+def test_the_operations_of_a_patch_do_not_grow_with_pairs_of_unequal_length():
+    class Counting(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            self.count += not operation.is_view
+            return operation(*args, **(kwargs or {}))
+
+    def operations(count):
+        engine, answers = Engine(tiny("llama")), [["5", "7"]] * count
+        cases = [Case("Alice " * (1 + i), oracle="She " * (1 + i * 7 % 40)) for i in range(count)]
+        engine.scores(cases, [Patch()], answers)
+        with Counting() as counting:
+            engine.scores(cases, [Patch()], answers)
+        return counting.count
+
+    assert operations(64) <= 1.3 * operations(16)
+
+
+def test_steps_that_do_not_fit_the_context_are_named_as_the_cause():
+    with pytest.raises(InputError, match=r"1,024 steps .* context of 256.* at most 2\d\d steps"):
+        Engine(replace(tiny("gpt2"), steps=1024)).answer(["Alice has"])

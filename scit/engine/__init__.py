@@ -7,10 +7,9 @@ __all__ = ['PastStop', 'Engine', 'as_engine', 'interchange', 'decode', 'record']
 
 # %% ../../nbs/04_engine/30_engine.ipynb #imports
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields, replace
-from functools import lru_cache
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -21,6 +20,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..basics import InputError
+from .collecting import Reading, collect
+from .naming import recollection
 from scit.engine.readings import (
     ARRAYS,
     as_dataset,
@@ -37,7 +38,6 @@ from scit.engine.requests import (
     as_cases,
     candidates_for,
     check_sweep,
-    entry_bytes,
     frame,
     read_replies,
     source_of,
@@ -45,18 +45,10 @@ from scit.engine.requests import (
 )
 from .requests import Case as Case
 from .requests import read_answer as read_answer
-from scit.engine.scoring import (
-    AnswerTree,
-    Sampling,
-    near_tie,
-    sample_replies,
-    score,
-    score_and_reply,
-    score_many,
-    tree_columns,
-)
-from .store import Store, stack
-from .sweeps import Pass, Sweeper
+from .rolling import stack
+from .scoring import AnswerTree, Sampling, near_tie, score, tree_columns
+from .store import Store
+from .sweeps import BranchPass, Pass, Sweeper
 from ..models import LatentModel
 from ..models.backbones import Backbone
 from ..models.checking import checked_backbone, own_scores
@@ -64,96 +56,7 @@ from ..models.inspection import check_placement, fingerprint, modifications
 from ..models.rollout import State
 from ..pairs import Pair
 from ..patching import CLEAN, Patch, as_patches, check_fields
-
-# %% ../../nbs/04_engine/30_engine.ipynb #found
-class _Found(NamedTuple):
-    logp: NDArray[Any]  # [patch, pair, answer]; NaN where a pair has fewer
-    texts: NDArray[Any]  # [patch, pair, sample]
-    facts: NDArray[Any]  # [stop, source's stop or unequal lengths, patch, pair]
-
-
-_Answers = Callable[[int, str], Sequence[str]]  # from a pair's place and a source's name
-
-# %% ../../nbs/04_engine/30_engine.ipynb #uniforms
-def _uniforms(one: Pass, pairs: Sequence[Prompts], sampling: Sampling) -> Tensor:
-    """Numbers from 0 to 1, [branch and sample, pair, token]."""
-    shape, draws = (sampling.samples, one.model.format.max_tokens), []
-    for index in one.pairs:
-        texts = (pairs[index].get(name).text.encode() for name in ("recipient", "oracle"))
-        draws.append(np.random.default_rng([sampling.seed, *map(zlib.crc32, texts)]).random(shape))
-    uniforms = torch.from_numpy(np.stack(draws, 1)).float().to(one.model.device)
-    return uniforms.repeat(len(one.patches), 1, 1)
-
-# %% ../../nbs/04_engine/30_engine.ipynb #run
-@torch.no_grad()
-def _run(
-    sweeper: Sweeper,
-    pairs: Sequence[Prompts],
-    patches: Sequence[Patch],
-    answers: _Answers,
-    write: bool | Sampling,
-    skip: bool = False,
-    scored: bool = True,
-) -> _Found:
-    """Score the answers under every patch, and write greedy or sampled replies if asked.
-
-    Answers that are not `scored` are only a tree for greedy decoding to follow.
-    """
-    model, samples = sweeper.model, write.samples if isinstance(write, Sampling) else 1
-    if not pairs or not patches:
-        check_sweep(model, pairs, patches)
-    sources = dict.fromkeys(map(source_of, patches))
-    asked = {(index, name): answers(index, name) for index in range(len(pairs)) for name in sources}
-    count, (columns, tokens) = max(map(len, asked.values())), tree_columns(model, [*asked.values()])
-    longest = (tokens - len(model.lead_ids())) // max(columns, 1)
-    check_sweep(model, pairs, patches, (len(model.tokens(model.format.prefix)) + longest) * scored)
-    shape = len(patches), len(pairs)
-    logp, texts = np.full((*shape, count), np.nan, np.float32), np.empty((*shape, samples), object)
-    found, decode = (
-        _Found(logp, texts, np.zeros((3, *shape), np.int16)),
-        lru_cache(2**12)(model.tokenizer.decode),
-    )
-
-    @lru_cache(4)
-    def tree(rows: tuple[int, ...], source: str) -> AnswerTree:
-        return AnswerTree(model, [asked[row, source][:columns] for row in rows])
-
-    def read(one: Pass) -> None:
-        rows, ids, scores = [asked[row, one.source] for row in one.pairs], None, None
-        slots = one.splice.recipient.keys[0].shape[2] + tokens + model.format.max_tokens
-        most = max(sweeper.budget.batch_bytes // (slots * entry_bytes(model)), 1)
-        if isinstance(write, Sampling):
-            ids = sample_replies(one.branches(samples), write, _uniforms(one, pairs, write), most)
-        elif write:
-            scores, ids = score_and_reply(one.branches(), tree((*one.pairs,), one.source), most)
-        if count > columns:
-            scores = score_many(one.branches(), rows, columns)
-        elif not write:
-            scores = score(one.branches(), tree((*one.pairs,), one.source))
-        _file(found, one, rows, scores, ids and [decode(tuple(line)) for line in ids])
-
-    list(sweeper.sweep(pairs, patches, samples * (tokens + 1), read, skip))
-    return found
-
-# %% ../../nbs/04_engine/30_engine.ipynb #file
-def _file(
-    found: _Found,
-    one: Pass,
-    answers: Sequence[Sequence[str]],
-    scores: Tensor | None,
-    texts: Sequence[Any] | None,
-) -> None:
-    """Put one pass's results in their places."""
-    copies = list(map(len, one.patches))
-    patches, pairs = np.ix_([patch for owners in one.patches for patch in owners], one.pairs)
-    found.facts[:, patches, pairs] = one.facts()[:, None]
-    if scores is not None:
-        real = np.arange(scores.shape[-1]) < np.array([[len(row)] for row in answers])
-        values = np.where(real, scores.cpu().numpy(), np.nan)
-        found.logp[patches, pairs, : scores.shape[-1]] = values.repeat(copies, 0)
-    if texts:
-        written = np.array(texts, object).reshape(len(copies), -1, len(one.pairs))
-        found.texts[patches, pairs] = written.swapaxes(1, 2).repeat(copies, 0)
+from ..remembered import shared
 
 # %% ../../nbs/04_engine/30_engine.ipynb #by-label
 def _by_label(
@@ -179,16 +82,21 @@ def _interchange(
     sweeper: Sweeper, known: Any, pairs: list[Pair], patches: list[Patch], decode: bool
 ) -> pd.DataFrame:
     """`known` holds the clean scores of the counterfactual and the recipient's answer."""
+    model = sweeper.model
     keys = [(p.recipient, p.candidates["counterfactual"], p.candidates["recipient"]) for p in pairs]
-    clean, count, model = [known.get(key) for key in keys], len(patches), sweeper.model
-    if cold := any(scores is None for scores in clean):
-        patches = [*patches, Patch(segment=None, source=source_of(patches[0]))]
-    found = _run(sweeper, pairs, patches, lambda i, name: candidates_for(pairs[i], name)[0], decode)
-    labels, logp, own = _by_label(pairs, patches, found.logp)
+    clean = [known.get(key) for key in keys]
+    cold = any(scores is None for scores in clean)
+    running = [*patches, Patch(segment=None, source=source_of(patches[0]))] if cold else patches
+    reading = Reading(
+        lambda i, name: candidates_for(pairs[i], name)[0], scored=True, written=decode
+    )
+    found = collect(sweeper, pairs, running, reading)
+    labels, logp, own = _by_label(pairs, running, found.logp)
     if cold:
         clean = list(logp[-1][:, [labels.index("counterfactual"), labels.index("recipient")]])
         known.update(zip(keys, clean, strict=True))
-    table, near = frame(patches[:count], found.facts[:, :count]), near_tie(model.lm.dtype)
+    count, near = len(patches), near_tie(model.lm.dtype)
+    table = frame(patches, found.facts)
     table = with_outcomes(table, labels, logp[:count], own[:count], np.array(clean), near)
     if decode:
         table["text"] = found.texts[:count].ravel()
@@ -208,7 +116,7 @@ def _decode(
             return []
         return [] if sampling else short
 
-    found = _run(sweeper, pairs, patches, likely, sampling or True, scored=False)
+    found = collect(sweeper, pairs, patches, Reading(likely, written=True, sampling=sampling))
     table, samples = frame(patches, found.facts), found.texts.shape[-1]
     table = table.take(table.index.repeat(samples)).reset_index(drop=True)
     table = table.assign(sample=table.index % samples, text=found.texts.ravel())
@@ -267,14 +175,21 @@ def _as_answers(answers: Sequence[Sequence[str]], cases: int) -> list[list[str]]
 def _check_single(patch: Patch, reader: str, *refused: str) -> None:
     """Refuse a patch that cannot run as a branch, or that sets one of these fields."""
     check_fields(
-        patch, reader, {field.name for field in fields(Patch)} - {"hold", "restop", *refused}
+        patch,
+        reader,
+        {field.name for field in fields(Patch)} - {"hold", "restop", "mark", *refused},
     )
     if patch.component == "residual":
         raise InputError(f"{reader} cannot honour a patch of the residual stream.")
 
 # %% ../../nbs/04_engine/30_engine.ipynb #engine
 class Engine:
-    """Runs patches on one model. The sizes, in bytes, default to a share of what is free."""
+    """Runs patches on one model.
+
+    `memory` is the bytes that it may use beside the weights, by default a share of what is free.
+    `batch_size`, `store_bytes` and `disk_bytes` set parts of that. Unless `remember` is false, it
+    takes up what earlier runs measured on the same model, and keeps its own work for later ones.
+    """
 
     def __init__(
         self,
@@ -284,19 +199,33 @@ class Engine:
         *,
         memory: int | None = None,
         disk_bytes: int | None = None,
+        remember: bool = True,
     ) -> None:
-        self.model, self._version = model, ""
+        self.model = model
+        self._version = ""
+        self._batch_size = batch_size
         self._sizes = memory, batch_size, store_bytes, disk_bytes
+        self._memory = shared() if remember else None
         self._fresh()
 
     def _fresh(self) -> Sweeper:
-        if (version := _version(self.model)) != self._version:
-            self._version, self._clean = "", LRUCache[Any, Any](2**14)
-            vars(self).pop("_sweeper", None)
+        version = _version(self.model)
+        if version != self._version:
+            self._version = ""
+            self._clean = LRUCache[Any, Any](2**14)
+            vars(self).pop("_sweeper", None)  # before its memory is counted as taken
             budget = Budget.choose(self.model, *self._sizes)
-            self._sweeper = Sweeper(self.model, _backbone(self.model, version), budget)
+            backbone = _backbone(self.model, version)
+            remembered = recollection(self.model, self._memory, self._batch_size)
+            self._sweeper = Sweeper(self.model, backbone, budget, remembered)
             self._version = version
         return self._sweeper
+
+    @property
+    def batch_sizes(self) -> dict[str, list[int]]:
+        """The sizes of the batches behind its results so far, recalled ones included."""
+        rollouts = {mark.rows for mark in self.store.marks.values()}
+        return {"rollouts": sorted(rollouts), "pairs": sorted(self._sweeper.batch_sizes)}
 
     @property
     def store(self) -> Store:
@@ -322,11 +251,13 @@ class Engine:
         self, cases: Cases, patches: Sequence[Patch], past_stop: PastStop = "refuse"
     ) -> pd.DataFrame:
         """The greedy `text` and the `stop`, for each `patch` and `pair`."""
-        cases, patches = as_cases(cases), as_patches(patches)
-        found = _run(self._fresh(), cases, patches, lambda *_: (), True, _skips(past_stop), False)
-        patch, pair = np.indices(found.facts.shape[1:]).reshape(2, -1)
-        stop, text = found.facts[0].ravel(), found.texts.ravel()
-        return pd.DataFrame({"patch": patch, "pair": pair, "stop": stop, "text": text})
+        patches, reading = as_patches(patches), Reading(written=True, skip=_skips(past_stop))
+        found = collect(self._fresh(), as_cases(cases), patches, reading)
+        patch, pair = np.indices(found.texts.shape[:2]).reshape(2, -1)
+        table = pd.DataFrame({"patch": patch, "pair": pair, "stop": found.facts.stop.ravel()})
+        if any(part.restop for one in patches for part in one.parts):
+            table["patched_stop"] = found.facts.patched_stop.ravel()
+        return table.assign(text=found.texts.ravel())
 
     def answer(self, prompts: Sequence[str], patch: Patch | None = None) -> list[str]:
         """What the model writes, greedily, for each prompt."""
@@ -342,7 +273,8 @@ class Engine:
         """Log-probabilities, [patch, case, answer]; NaN where a case has fewer answers."""
         cases, patches, skip = as_cases(cases), as_patches(patches), _skips(past_stop)
         rows = _as_answers(answers, len(cases))
-        return _run(self._fresh(), cases, patches, lambda index, _: rows[index], False, skip).logp
+        reading = Reading(lambda case, source: rows[case], scored=True, skip=skip)
+        return collect(self._fresh(), cases, patches, reading).logp
 
     def log_probs(self, cases: Cases, patch: Patch, answers: Sequence[Sequence[str]]) -> Tensor:
         """`scores` for one patch, [case, answer], with the gradient to its direction."""
@@ -362,7 +294,25 @@ class Engine:
         """How many latents each recipient takes."""
         if not self.model.stop:
             return np.full(len(as_cases(cases)), self.model.steps)
-        return _stops(self._fresh(), as_cases(cases))
+        sweeper, cases = self._fresh(), as_cases(cases)
+        check_sweep(self.model, cases, [CLEAN])
+        sweeper.roll(cases)
+        return np.array([sweeper.store.marks[case.get("recipient").text].stop for case in cases])
+
+    def expect(self, prompts: Iterable[str]) -> None:
+        """Name the prompts that will probably be asked about next, in order.
+
+        They are rolled out in rows that would otherwise be idle. No prompts ends that.
+        """
+        model, store = self.model, self.store
+        room = model.context - model.steps
+        usable = (
+            p for p in prompts if p not in model.reasoning and len(model.prompt_ids(p)) < room
+        )
+        store.expected = list(usable) if model.stop else []
+        store.recall(store.expected)
+        if not store.expected:
+            store.running = None
 
     def states(self, prompts: Sequence[str]) -> State:
         """Finished clean rollouts, as one batch."""
@@ -410,37 +360,20 @@ class Engine:
         return 1 + tree_columns(self.model, [[*pair.candidates.values()] for pair in pairs])[1]
 
     def chunks(self, pairs: Sequence[Pair]) -> list[slice]:
-        """Runs of pairs whose clean rollouts can all be kept. Almost always there is one."""
-        model, store = self.model, self.store
-        slots = max(
-            sum(len(model.prompt_ids(p.get(n).text)) + model.steps for n in p.names) for p in pairs
-        )
-        size = max((store.capacity + store.shelf.capacity) // (slots * entry_bytes(model)), 16)
-        return [slice(start, min(start + size, len(pairs))) for start in range(0, len(pairs), size)]
+        """One run of all the pairs, since any rollout can be rebuilt."""
+        return [slice(0, len(pairs))]
 
 # %% ../../nbs/04_engine/30_engine.ipynb #record
 def _record(
     sweeper: Sweeper, cases: Sequence[Prompts], patch: Patch, what: Sequence[str], skip: bool
 ) -> Any:
     what = [what] if isinstance(what, str) else what
-    check_sweep(sweeper.model, cases, [patch])
+    check_sweep(sweeper.model, cases, [patch], skip=skip)
     check_recording(sweeper.model, cases, what)
     passes = sweeper.sweep(cases, [patch], 1, lambda one: record_pass(one, what), skip, "play")
     found = {index: arrays for some in passes for index, arrays in some.items()}
     questions = [case.get("recipient").text for case in cases]
     return as_dataset([found[index] for index in range(len(cases))], questions)
-
-# %% ../../nbs/04_engine/30_engine.ipynb #stops
-def _stops(sweeper: Sweeper, cases: Sequence[Prompts]) -> NDArray[Any]:
-    check_sweep(sweeper.model, cases, [CLEAN])
-    prompts, stops = [case.get("recipient").text for case in cases], dict[str, int]()
-
-    def work(rows: list[int]) -> dict[str, int]:
-        return {p: clean.stop for p, clean in sweeper.store.fetch(prompts[i] for i in rows).items()}
-
-    for found in sweeper.batches(prompts, work):
-        stops |= found
-    return np.array([stops[prompt] for prompt in prompts])
 
 # %% ../../nbs/04_engine/30_engine.ipynb #gradients
 def _differentiable(sweeper: Sweeper) -> Backbone:
@@ -469,12 +402,13 @@ def _log_probs(
         _differentiable(sweeper),
         _as_answers(answers, len(cases)),
     )
-    _check_single(patch, "log_probs")
+    _check_single(patch, "log_probs", "once")
     check_sweep(model, cases, [patch], len(model.tokens(model.format.prefix)))
     found = torch.full((len(cases), max(map(len, rows))), torch.nan, device=model.device)
 
     def read(one: Pass) -> tuple[list[int], Tensor]:
-        branches = one._replace(splice=replace(one.splice, backbone=backbone)).branches()
+        assert isinstance(one, BranchPass)
+        branches = replace(one, splice=replace(one.splice, backbone=backbone)).branches()
         tree = AnswerTree(model, [rows[index] for index in one.pairs])
         return one.pairs, score(branches, tree)[0].where(tree.picks[0, ..., 0] >= 0, torch.nan)
 

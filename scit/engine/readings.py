@@ -20,8 +20,8 @@ from ..basics import InputError
 from .requests import Prompts
 from .scoring import AnswerTree, score
 from .splicing import patched_state, resume
-from .staging import Play, Recorder, copied, play
-from .sweeps import Pass
+from .staging import Recorder, play
+from .sweeps import BranchPass, Pass, PlayedPass
 from ..models import LatentModel
 from ..models.backbones import Backbone
 from ..models.inspection import free_memory
@@ -55,35 +55,38 @@ def check_recording(model: LatentModel, cases: Sequence[Prompts], what: Sequence
         )
 
 # %% ../../nbs/04_engine/28_readings.ipynb #record
+def _array(name: str, state: State, recorder: Recorder, row: int, span: slice) -> Tensor:
+    """One row's array of this kind, at these positions."""
+    if name in ("keys", "values"):
+        return torch.stack([layer[row, :, span] for layer in getattr(state, name)]).movedim(2, 0)
+    if name == "residuals":
+        depths = range(len(state.keys) + 1)
+        return torch.stack([recorder.streams[depth][row, span] for depth in depths], 1)
+    if name == "hidden":
+        return recorder.streams[len(state.keys) + 1][row, span.start - 1 : span.stop - 1]
+    return state.latents[row, : span.stop - span.start]
+
+
 @torch.no_grad()
 def record_pass(one: Pass, what: Sequence[str]) -> dict[int, dict[str, NDArray[Any]]]:
     """For each pair of a played pass, the arrays that are asked for, and its stop."""
-    model, own = one.model, one.splice.recipient
-    depths, final = range(model.calls + 1), model.calls + 1
-    layers = [*depths] * any("residuals" in name for name in what) + [final] * ("hidden" in what)
+    assert isinstance(one, PlayedPass)
+    model, own = one.model, one.recipient
+    layers = [model.calls + 1] if "hidden" in what else []
+    if "residuals" in what or "prompt_residuals" in what:
+        layers += range(model.calls + 1)
     longest = int(own.prompt_lengths.max())
-    recorder = Recorder(own, layers, longest + max(model.steps, int(own.stops.max())))
-    reread = longest if "prompt_residuals" in what else int(bool(layers))
-    plays, found = [Play(slice(0, len(one.pairs)), one.parts)], {}
-    state = play(model, copied(own), plays, recorder, reread)
+    restops = any(part.patch.restop for played in one.plays for part in played.parts)
+    recorder = Recorder(own, layers, longest + (model.steps if restops else int(own.stops.max())))
+    reread = longest if "prompt_residuals" in what else min(len(layers), 1)
+    state = play(model, own, one.plays, recorder, reread)
     counts = torch.stack([state.prompt_lengths, state.entries, own.stops], 1).tolist()
+    found = {}
     for row, (length, entries, stop) in enumerate(counts):
         arrays = {"stop": np.array(stop)}
         for name in what:
-            kind, start = name.removeprefix("prompt_"), length - (name == "hidden")
-            span = slice(length) if kind != name else slice(start, start + entries)
-            if kind in ("keys", "values"):
-                array = torch.stack([part[row, :, span] for part in getattr(state, kind)]).movedim(
-                    2, 0
-                )
-            elif kind == "residuals":
-                array = torch.stack([recorder.streams[depth][row, span] for depth in depths], 1)
-            else:
-                array = (
-                    recorder.streams[final][row, span]
-                    if kind == "hidden"
-                    else state.latents[row, :entries]
-                )
+            span = slice(0, length) if "prompt_" in name else slice(length, length + entries)
+            array = _array(name.removeprefix("prompt_"), state, recorder, row, span)
             arrays[name] = array.float().cpu().numpy().copy()
         found[one.pairs[row]] = arrays
     return found
@@ -109,6 +112,7 @@ def as_dataset(rows: Sequence[dict[str, NDArray[Any]]], questions: Sequence[str]
 # %% ../../nbs/04_engine/28_readings.ipynb #entries
 def entries_pass(one: Pass) -> list[tuple[int, Tensor, Tensor]]:
     """Each pair's selected entries, clean and patched: [k or v, layer, head, position, channel]."""
+    assert isinstance(one, BranchPass)
     edits, chosen = one.plans[0].edits, [list[int]() for _ in one.pairs]
     if edit := next(filter(None, edits), None):
         partners = one.splice.partners(edit.places, edit.write)
@@ -126,7 +130,8 @@ def gradients_pass(
     one: Pass, backbone: Backbone, answers: Sequence[Sequence[str]], along: float
 ) -> NDArray[Any]:
     """[attribution or gradient x value, pair, layer, K/V head]. `backbone` is not frozen."""
-    model, state = one.model, one.splice.recipient
+    assert isinstance(one, BranchPass)
+    model, state = one.model, one.recipient
     found = np.zeros((2, len(one.pairs), model.calls, model.heads), dtype=np.float32)
     after = patched_state(one.splice, one.plans[0].edits)
     point, patched = [*state.keys, *state.values], [*after.keys, *after.values]

@@ -50,14 +50,14 @@ def prompt_spans(
     return spans[0], spans[1]
 
 # %% ../../nbs/04_engine/10_splicing.ipynb #partner
-def partner(latent: Any, stop: Any, source_stop: Any, align: str) -> Any:
+def partner(latent: Any, stop: Any, source_stop: Any, align: str, shift: int = 0) -> Any:
     """The source's latent that lands on this one of the recipient's, for numbers or arrays.
 
     There is none if the result lies outside 1 to `source_stop`.
     """
     if align == "stretch":
         return np.ceil(latent * source_stop / np.maximum(stop, 1)).astype(int)
-    return latent if align == "start" else latent + source_stop - stop
+    return latent + shift if align == "start" else latent + source_stop - stop
 
 # %% ../../nbs/04_engine/10_splicing.ipynb #edit
 class Write(NamedTuple):
@@ -65,6 +65,7 @@ class Write(NamedTuple):
 
     kind: str
     align: str
+    shift: int
     direction: Direction | None
     seed: int
 
@@ -96,7 +97,7 @@ class Plan(NamedTuple):
 
 # %% ../../nbs/04_engine/10_splicing.ipynb #plan
 def write_of(patch: Patch) -> Write:
-    return Write(patch.write, patch.align, patch.direction, patch.seed)
+    return Write(patch.write, patch.align, patch.shift, patch.direction, patch.seed)
 
 
 def places_of(patch: Patch, entries: int) -> Places:
@@ -133,7 +134,7 @@ class Counts:
 
 
 def _latent_partners(
-    table: NDArray[Any], places: Places, align: str, own: Counts, other: Counts
+    table: NDArray[Any], places: Places, write: Write, own: Counts, other: Counts
 ) -> None:
     """Enter in `table` the partners of the latent entries that `places` selects."""
     latent = np.arange(1, own.entries.max() + 1)
@@ -142,7 +143,7 @@ def _latent_partners(
     if places.latents:
         chosen &= np.isin(latent, places.latents) | np.isin(from_last, places.latents)
     rows, columns = chosen.nonzero()
-    theirs = partner(latent[columns], own.stops[rows], other.stops[rows], align)
+    theirs = partner(latent[columns], own.stops[rows], other.stops[rows], write.align, write.shift)
     partnered = (theirs >= 1) & (theirs <= other.stops[rows])
     taken = other.lengths[rows] + theirs - 1
     table[rows, own.lengths[rows] + columns] = np.where(partnered, taken, -1)
@@ -227,12 +228,12 @@ class Splice:
         elif places.prompt:
             for row, (here, there) in enumerate(self.spans(places.field)):
                 table[row, here.start : here.stop] = np.arange(there.start, there.stop)
-        _latent_partners(table, places, write.align, own, other)
+        _latent_partners(table, places, write, own, other)
         return table
 
     def move(self, edit: Edit, layer: Tensor) -> Move:
         """An edit's index, for keys or values that are shaped like `layer`."""
-        key = edit.places, edit.write.kind, edit.write.align, edit.heads, layer.shape
+        key = edit.places, edit.write, edit.heads, layer.shape
         if key not in self._moves:
             table = self.partners(edit.places, edit.write)
             rows, positions = (table >= 0).nonzero()
@@ -331,7 +332,7 @@ def fed_vectors(
     own, other = splice.own, splice.other
     if write.kind not in ("source", "mean"):
         return unsourced_vectors(splice, write, old, rows, own.lengths[rows] + steps - 1, site=0)
-    theirs = partner(steps, own.stops[rows], other.stops[rows], write.align)
+    theirs = partner(steps, own.stops[rows], other.stops[rows], write.align, write.shift)
     nearest = np.minimum(theirs, other.stops[rows]).clip(min=1)
     return splice.source.latents[splice.lenders[rows], nearest - 1]
 
@@ -358,7 +359,6 @@ def resume(
     splice: Splice,
     plans: Sequence[Plan],
     go_on: bool = True,
-    once: bool = False,
 ) -> Branches:
     """Patched continuations, ready for the closing marker."""
     state, hidden = splice.recipient, None
@@ -368,11 +368,6 @@ def resume(
         hidden = [inputs[one.hidden] for one in plans]
     edits = [one.edits for one in plans]
     branches = Branches(model, splice.backbone, state, hidden, edits, splice.rewrite)
-    for step in range(1, left + 1):
-        if step < left:
-            branches.think()
-        elif once and step == 1:
-            branches.step()
-        if once:
-            branches.numbers = [[0] * len(plans)] * model.calls
+    for _ in range(left - 1):
+        branches.think()
     return branches

@@ -27,6 +27,7 @@ class Source:
     fields: Mapping[str, Span] = field(default_factory=dict)
     values: Values = field(default_factory=dict)
     reasoning: str = field(default="", repr=False)  # written reasoning that a file gave with it
+    marks: Mapping[str, Span] = field(default_factory=dict, repr=False)  # runs of steps, from 1
 
     def __post_init__(self) -> None:
         if not isinstance(self.text, str) or not self.text.strip():

@@ -9,7 +9,7 @@ __all__ = ['C', 'Solves', 'PATIENCE', 'Attempt', 'Draw', 'Split', 'split']
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from math import ceil
 from typing import Generic, TypeVar
 
@@ -55,10 +55,12 @@ class Draw(Generic[C]):
         n: int,
         solves: Solves[C] | None = None,
         patience: int | None = None,
+        expect: Callable[[list[str]], None] | None = None,
     ) -> None:
-        self.supply = iter(supply)
+        self.supply: Iterator[tuple[int, C]] = iter(supply)
         self.n = n
         self.solves = solves
+        self.expect = expect  # is told the recipients that will be tried next
         self.patience = patience or PATIENCE * n  # the most that are tried
         self.cases: list[C] = []
         self.numbers: list[int] = []
@@ -78,17 +80,24 @@ class Draw(Generic[C]):
                     self.cases.append(attempt.case)
                     self.numbers.append(attempt.number)
                     bar.update(1)
+        if self.expect:
+            self.expect([])
         return len(self.cases) >= size
 
     def _try_more(self, missing: int) -> bool:
         if self.solves is None:
-            batch = islice(self.supply, missing)
+            batch = list(islice(self.supply, missing))
             self._ahead += [Attempt(number, case, True) for number, case in batch]
         else:
             rate = (len(self.cases) + 1) / (len(self.tried) + 1)
             size = min(max(ceil(missing / rate), _BATCHES[0]), _BATCHES[-1])
             size = min(size, self.patience - len(self.tried))
-            self._ahead += _attempt(list(islice(self.supply, size)), self.solves)
+            batch = list(islice(self.supply, size))
+            if self.expect:
+                upcoming = list(islice(self.supply, _BATCHES[-1] // 4))
+                self.supply = chain(upcoming, self.supply)
+                self.expect([case.get("recipient").text for _, case in upcoming])
+            self._ahead += _attempt(batch, self.solves)
         return bool(self._ahead)
 
     def rest(self) -> Iterator[tuple[int, C]]:
@@ -131,7 +140,7 @@ def split(draw: Draw[C], extra: int) -> Split[C]:
     used = set(map(_recipient, draw.cases))
     rest = islice(draw.rest(), (PATIENCE if draw.solves else 4) * extra)
     unused = ((number, case) for number, case in rest if _recipient(case) not in used)
-    further = Draw(unused, extra, draw.solves)
+    further = Draw(unused, extra, draw.solves, expect=draw.expect)
     further.grow(extra)
     if further.cases and len(further.cases) >= min(extra, MIN_PAIRS):
         return Split(further.cases, list(range(len(draw.cases))))

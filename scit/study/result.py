@@ -46,6 +46,7 @@ class Provenance(TypedDict, total=False):
     sample_accuracy: dict[str, Any]  # rate, low, high, n and guess, before any selection
     outside_support: str | None
     pairs_hash: str
+    batch_sizes: dict[str, list[int]]  # soft and written thoughts can depend on them
     n: int
     n_used: int
     seed: int

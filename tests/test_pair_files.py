@@ -34,6 +34,7 @@ SAVED = {
     "thousands.csv": CLEAN.replace("1200", '"1,200"'),
     "exponent.csv": CLEAN.replace("13,", "1.3E+01,"),
     "no-break.csv": CLEAN.replace("1200", "1 200").replace(" ", "\u00a0"),
+    "full-width.csv": CLEAN.replace("2.5", "２．５"),
     "exponent.jsonl": LINES.replace("1200", "1.2e3"),
     "reordered.csv": TABLE.iloc[:, ::-1].assign(notes="x", donor_answer=None).to_csv(index=False),
     "joined.csv": TABLE[:1].to_csv(index=False) + TABLE[1:].to_csv(index=False),

@@ -18,6 +18,7 @@ from ..basics import InputError
 from .spelling import amount, canonical, number
 
 # %% ../../nbs/02_pairs/36_cells.ipynb #bare
+_MARKS = str.maketrans("\u2212\uff0d\uff0e\uff0c", "--.,")  # the minus, and full-width forms
 _GROUPING = r"[ _\u00a0\u202f'\u2019]"
 
 
@@ -25,7 +26,7 @@ def _bare(text: str) -> str:
     """A number without its currency sign and the gaps between thousands; other text as it is."""
     if text.isascii() and text.isdecimal():
         return text
-    bare = re.sub(r"\d", lambda digit: str(int(digit[0])), text.replace("\u2212", "-"))
+    bare = re.sub(r"\d", lambda digit: str(int(digit[0])), text.translate(_MARKS))
     bare = re.sub(r"^(-?)[$€£] ?|\s?[€£]$|^'", r"\1", bare)
     if re.fullmatch(rf"-?[1-9]\d{{0,2}}({_GROUPING}\d{{3}})+([.,]\d+)?", bare):
         bare = re.sub(_GROUPING, "", bare)

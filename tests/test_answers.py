@@ -74,7 +74,7 @@ def test_a_sentence_names_one_option_or_none():
     options = ["Ann is a wug.", "Ann is a dax."]
     for text in ("wug", "A wug.", "She is a wug, since all are.", "Ann is a WUG. Bo is a dax."):
         assert read_reply(text, options[1], "first", options=options) == "ann is a wug"
-    for text in ("Ann is not a wug.", "wug or dax", "Ann is a fep.", "If she is a wug"):
+    for text in ("Ann is not a wug.", "wug or dax", "Ann is a fep.", "If she is a wug", "wug, dax"):
         assert read_reply(text, options[0], "first", options=options) not in map(canonical, options)
     assert read_reply("False, she is red.", True, "first", options=["True", "False"]) == "false"
     assert {read_reply(text, True, "first") for text in (":\n\nTrue", ": true.")} == {"true"}
@@ -178,6 +178,8 @@ def test_option_letters(parse):
     assert {reply: read(reply) for reply in given} == dict.fromkeys(given, "c")
     assert read("(B) blue") == "b"
     none = ["A cat", "I think so", "B or C", "not (C)", "A. red\nB. blue", "(A) red (B) blue"]
+    none += ["A and B.", "probably A or C.", "likely A) red or B) blue", "A, B, or C", "vitamin C"]
+    none += ["A, B, C, or D.", "B, C, and D.", "B (blue) or A (red).", "B, blue; or C, red"]
     assert {reply: read(reply) for reply in none} == dict.fromkeys(none)
     assert is_right("C) red", "(C)") and is_right("B) red", "red", options=["red", "blue"])
 

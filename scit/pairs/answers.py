@@ -144,10 +144,15 @@ def _own_words(choices: Collection[str]) -> dict[str, str]:
 def _named(sentence: str, choices: Collection[str]) -> str | None:
     """The one choice that a sentence names. All are in canonical form."""
     ending = "$" if len(choices) == 1 else r"(?:$|[,;:(]| because\b)"
+    own_words = _own_words(choices)
+    any_choice = "|".join(map(re.escape, own_words.values()))
+    list_goes_on = re.compile(rf"(?:or |and )?(?:{any_choice})(?:$|,| or\b| and\b)")
     named = []
-    for choice, words in _own_words(choices).items():
+    for choice, words in own_words.items():
         found = re.search(_LINK + re.escape(words) + ending, sentence)
-        if found and not _HEDGE.search(sentence[: found.start()]):
+        if not found or _HEDGE.search(sentence[: found.start()]):
+            continue
+        if not list_goes_on.match(sentence, found.end()):
             named.append(choice)
     return named[0] if len(named) == 1 else None
 
@@ -173,17 +178,23 @@ def _words_in(text: str, choices: Collection[str]) -> str | None:
 
 # %% ../../nbs/02_pairs/03_answers.ipynb #letter
 _LETTER = re.compile(
-    r"^\[?([A-Za-z]) ?(?:[)\]:,]|- |\.(?!\w)|$)"  # a label that opens the reply
+    r"^\[?([A-Za-z]) ?(?:[)\]:,]|-[ -]|\.(?!\w)|$)"  # a label that opens the reply
     r"|^([B-HJ]) |^([AI]) (?:is|because)\b"
-    r"|(?<!\w)\( ?([A-Za-z]) ?\)"
-    r"|\b(?:[Oo]ption|[Cc]hoice|[Ll]etter|is|be|or|and):? ([B-HJ]\b|[A-Z](?! ?\w)(?!'))"
+    r"|(?<!\w)\( ?([A-Za-z]) ?\)|(?<= )([A-J])\) |\"([A-J])\""
+    r"|(?:\b(?:or|and)|[,;]) ([A-J])(?= ?[,;(.]|$)"  # a further one in a list
+    r"|\b(?:[Oo]ption|[Cc]hoice|[Ll]etter|is|be|likely|probably):? ([B-HJ]\b|[A-Z](?! ?\w)(?!'))"
 )
+
+
+_TWO_LETTERS = re.compile(r"\b[A-J]\)?(?:,? or|,? and|,|/) ?\(?(?:[B-HJ]\b|[AI](?! ?\w))")
 
 
 def _letter_in(text: str) -> str | None:
     """The one letter that a reply gives as its answer, in lower case."""
     text = tidy(text)
     sentence = _first_sentence(text)
+    if _TWO_LETTERS.search(sentence):
+        return None
     found = list(_LETTER.finditer(sentence))
     letters = {match[match.lastindex or 0].lower() for match in found}
     if len(letters) != 1 or _HEDGE.search(sentence[: found[0].start()].lower()):
@@ -261,7 +272,8 @@ def _formula_in(text: str) -> str:
 def _read_unboxed(text: str, choices: Choices, last: bool) -> str | None:
     said = _words_in(text, choices)
     if all(map(_is_letter, choices)):
-        letter = _letter_in(text) or (said if said in choices else None)
+        labelled = _LETTER.search(_first_sentence(tidy(text)))
+        letter = said if said in choices and not labelled else _letter_in(text)
         if letter:
             return None if _lists_options(text, letter) else letter
         return said if len(choices) == 1 else None

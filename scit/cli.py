@@ -97,6 +97,7 @@ def _model_options(default: str) -> Callable[[Any], Any]:
         ),
         click.option("--backbone", help="The base model of a bare weight file."),
         click.option("--steps", type=int, help="The number of latents, or the most with a stop."),
+        click.option("--loops", type=int, help="How many times a looped model loops."),
         click.option("--latent", help="Make an instruct model think: soft (tokens) or text."),
         click.option("--family", help="The training code that wrote a file, such as colar."),
         click.option("--cue", help="With --latent: the words that ask for the answer."),

@@ -67,6 +67,7 @@ class Patch:
     restop: bool = False
     mark: str | None = None
     shift: int = 0
+    loops: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         _normalise(self)
@@ -99,6 +100,11 @@ class Patch:
     def target(self) -> str:
         """The label that should win: the counterfactual, unless the patch only does damage."""
         return "counterfactual" if any(map(_transfers, self.parts)) else "recipient"
+
+    @property
+    def replaces_latent(self) -> bool:
+        """Whether it replaces a fed-back vector, and not a stream between loops."""
+        return self.hidden and not self.loops
 
     def step_for(self, stop: int) -> int:
         """Where a rollout of `stop` latents is paused."""
@@ -187,6 +193,7 @@ _FIELDS = {  # in the order of a label's words
     "tokens": _numbers("tokens"),
     "latents": _numbers("latents"),
     "window": _number("last {}".format, residual=False),
+    "loops": _numbers("loops"),
     "layers": _numbers("layers"),
     "heads": _numbers("heads", residual=False),
     "sites": _Field(
@@ -249,6 +256,10 @@ def _mistakes(p: Patch) -> dict[str, Any]:
         and (p.hold or not p.resume),
         "Give sites, or layers and heads, not both.": p.sites is not None and (p.layers or p.heads),
         "No layer or head is listed; use None for all.": () in (p.layers, p.heads, p.sites),
+        "Loops count from 1; use None for all.": p.loops is not None
+        and min(p.loops, default=0) < 1,
+        "Loops need a segment, or hidden=True.": p.loops and not (p.segment or p.hidden),
+        "List the loops to hold h in, and drop hold=True.": p.loops and p.hold,
         "No position is listed; use None for all.": () in (p.latents, p.tokens),
         "Layers and heads need a segment.": not p.segment and (p.layers or p.heads or p.sites),
         "A window counts latent entries, from 0; use segment='latent'.": p.window is not None
@@ -278,7 +289,7 @@ def _check_consistent(patch: Patch) -> None:
     if patch.component == "residual":
         extra = ", ".join(name for name in _chosen(patch) if not _FIELDS[name].residual)
         mistakes[f"A residual patch acts while its position is computed; drop {extra}."] = extra
-        mistakes["A residual patch needs its layers."] = not patch.layers
+        mistakes["A residual patch needs its layers, or loops."] = not (patch.layers or patch.loops)
         mistakes["A residual patch cannot write a mean."] = patch.write == "mean"
     for message, made in mistakes.items():
         if made:
@@ -361,7 +372,7 @@ def check_steps(patch: Patch, stop: int) -> None:
                 f"Step {step} is out of range: this rollout takes {stop} latents, so use a step "
                 f"from 1 to {stop + 1}, or `back` to count from each pair's own stop."
             )
-        if part.hidden and step > stop and not part.restop:
+        if part.replaces_latent and step > stop and not part.restop:
             raise NotApplicable(f"No h remains after the rollout (step {step}); drop hidden=True.")
         if part.window is not None and part.window > step - 1 and part.step is not None:
             raise NotApplicable(
@@ -376,7 +387,7 @@ def check_steps(patch: Patch, stop: int) -> None:
             step = max((t if t > 0 else stop + 1 + t for t in part.latents or ()), default=-1) + 1
         elif step > freed:
             raise InputError(f"{part!r} comes after restop=True; set that on the sum's last part.")
-        if step + part.hidden > closed and not part.restop:
+        if step + part.replaces_latent > closed and not part.restop:
             raise InputError(f"{part!r} comes after the sum has closed the rollout; drop it.")
 
 # %% ../nbs/04_engine/05_patching.ipynb #only

@@ -42,7 +42,7 @@ def mean_entries(model: Model, sources: Sequence[Source], carrier: Patch) -> NDA
     """
     engine = as_engine(model)
     check_region(carrier, "Reading the cache")
-    shape = engine.model.layers, engine.model.heads, engine.model.head_width
+    shape = engine.model.calls, engine.model.heads, engine.model.head_width
     means = np.zeros((len(sources), 2, *shape), np.float32)
     cases, reading = [Case(one) for one in sources], vary(carrier, write="zero")
     for index, entries, _ in engine.entries(cases, reading):
@@ -58,6 +58,7 @@ def _inside(engine: Engine, carrier: Patch) -> NDArray[Any]:
     """Whether the carrier writes each [K or V, layer, head]."""
     sites = np.zeros((engine.model.layers, engine.model.heads), bool)
     sites[*np.array(sites_in(engine, carrier)).T] = True
+    sites = sites[[call.block for call in engine.model.layout.calls]]
     return np.stack([sites & (part in carrier.component) for part in "kv"])
 
 # %% ../nbs/06_battery/35_probes.ipynb #regions
@@ -66,8 +67,9 @@ def region_features(
 ) -> dict[str, NDArray[Any]]:
     """A matrix [prompt, feature] for each layer group of the carrier, and for its `h`."""
     means, found = mean_entries(engine, sources, carrier), {}
+    blocks = [call.block for call in engine.model.layout.calls]
     for name, group in named_groups(engine.model.layers).items():
-        chosen = _inside(engine, carrier) & np.isin(range(engine.model.layers), group)[:, None]
+        chosen = _inside(engine, carrier) & np.isin(blocks, group)[:, None]
         if chosen.any():
             found[name] = means[:, chosen].reshape(len(sources), -1)
     if carrier.hidden:

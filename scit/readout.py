@@ -42,7 +42,7 @@ _PARTS = ("prompt prefix", "latent tail", "answer prefix", "entropy")
 def _attention(engine: Engine, pairs: Sequence[Pair]) -> NDArray[Any]:
     """[part, pair, layer, K/V head]."""
     model = engine.model
-    found = np.zeros((len(_PARTS), len(pairs), model.layers, model.heads))
+    found = np.zeros((len(_PARTS), len(pairs), model.calls, model.heads))
     for rows, state, weights in engine.attention(pairs, CLEAN):
         slots = state.keys[0].shape[2]
         end = slots + (model.steps > 0)  # the last latent follows the stored slots
@@ -50,7 +50,7 @@ def _attention(engine: Engine, pairs: Sequence[Pair]) -> NDArray[Any]:
         masses = [prompt, weights[..., :end].sum(-1) - prompt, weights[..., end:].sum(-1)]
         entropy = torch.special.entr(weights).sum(-1) / np.log(2)
         found[:, rows] = torch.stack([*masses, entropy]).mean(-1).cpu().numpy()
-    return found
+    return model.layout.by_block(found, axis=2) / model.layout.by_block(np.ones_like(found), axis=2)
 
 # %% ../nbs/06_battery/45_readout.ipynb #attention
 def readout_attention(

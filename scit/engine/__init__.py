@@ -181,6 +181,8 @@ def _check_single(patch: Patch, reader: str, *refused: str) -> None:
     )
     if patch.component == "residual":
         raise InputError(f"{reader} cannot honour a patch of the residual stream.")
+    if patch.hidden and patch.loops:
+        raise InputError(f"{reader} cannot honour a patch of the stream between loops.")
 
 # %% ../../nbs/04_engine/30_engine.ipynb #engine
 class Engine:
@@ -391,7 +393,7 @@ def _gradients(
         found[:, one.pairs] = gradients_pass(one, backbone, [both[i] for i in one.pairs], along)
 
     list(sweeper.sweep(pairs, [patch], tokens, read, mode="branches"))
-    return found
+    return model.layout.by_block(found, axis=2)
 
 # %% ../../nbs/04_engine/30_engine.ipynb #log-probs
 def _log_probs(

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..basics import InputError
+from .carrying import between_loops, read_streams
 from .requests import Prompts
 from .scoring import AnswerTree, score
 from .splicing import patched_state, resume
@@ -37,6 +38,7 @@ ARRAYS = {
     "prompt_residuals": ("token", "depth", "width"),
     "prompt_keys": ("token", "layer", "head", "channel"),
     "prompt_values": ("token", "layer", "head", "channel"),
+    "carried": ("loop", "width"),  # of a looped model only: h, at its last token
 }
 
 # %% ../../nbs/04_engine/28_readings.ipynb #size
@@ -47,6 +49,7 @@ def check_recording(model: LatentModel, cases: Sequence[Prompts], what: Sequence
     sizes = {"token": max(len(model.prompt_ids(case.get("recipient").text)) for case in cases)}
     sizes |= {"latent": model.steps, "width": model.width, "depth": model.calls + 1}
     sizes |= {"layer": model.calls, "head": model.heads, "channel": model.head_width}
+    sizes |= {"loop": model.loops}
     size = 4 * len(cases) * sum(math.prod(map(sizes.__getitem__, ARRAYS[name])) for name in what)
     if 2 * size > free_memory(torch.device("cpu")):
         raise InputError(
@@ -67,6 +70,13 @@ def _array(name: str, state: State, recorder: Recorder, row: int, span: slice) -
     return state.latents[row, : span.stop - span.start]
 
 
+def _carried(one: PlayedPass, state: State) -> NDArray[Any] | None:
+    """[row, loop, width]. None if the model has no stream between its loops."""
+    streams = read_streams(one.model, one.backbone, state, between_loops(one.model, one.plays))
+    lasts = [streams[loop, 0][:, -1] for loop in one.model.layout.starts]
+    return torch.stack(lasts, 1).float().cpu().numpy() if lasts else None
+
+
 @torch.no_grad()
 def record_pass(one: Pass, what: Sequence[str]) -> dict[int, dict[str, NDArray[Any]]]:
     """For each pair of a played pass, the arrays that are asked for, and its stop."""
@@ -81,10 +91,13 @@ def record_pass(one: Pass, what: Sequence[str]) -> dict[int, dict[str, NDArray[A
     reread = longest if "prompt_residuals" in what else min(len(layers), 1)
     state = play(model, own, one.plays, recorder, reread)
     counts = torch.stack([state.prompt_lengths, state.entries, own.stops], 1).tolist()
+    carried = _carried(one, state) if "carried" in what and model.layout.looped else None
     found = {}
     for row, (length, entries, stop) in enumerate(counts):
         arrays = {"stop": np.array(stop)}
-        for name in what:
+        if carried is not None:
+            arrays["carried"] = carried[row]
+        for name in (name for name in what if name != "carried"):
             span = slice(0, length) if "prompt_" in name else slice(length, length + entries)
             array = _array(name.removeprefix("prompt_"), state, recorder, row, span)
             arrays[name] = array.float().cpu().numpy().copy()
@@ -106,7 +119,7 @@ def as_dataset(rows: Sequence[dict[str, NDArray[Any]]], questions: Sequence[str]
     dataset = xarray.Dataset(variables, {"question": ("prompt", np.array(questions, object))})
     numbered = (axis for axis in dataset.sizes if axis not in ("width", "channel"))
     return dataset.assign_coords(
-        {a: np.arange(dataset.sizes[a]) + (a == "latent") for a in numbered}
+        {a: np.arange(dataset.sizes[a]) + (a in ("latent", "loop")) for a in numbered}
     )
 
 # %% ../../nbs/04_engine/28_readings.ipynb #entries

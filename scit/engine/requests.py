@@ -21,6 +21,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..basics import InputError, NotApplicable
+from .carrying import check_patch_loops
 from .scoring import winners
 from .splicing import prompt_spans
 from ..models import LatentModel
@@ -146,6 +147,7 @@ def check_sweep(
     needs: dict[tuple[object, ...], tuple[str, Patch | None]] = {(): ("recipient", None)}
     for patch in patches:
         check_patch(patch, model.layers, model.heads, model.steps)
+        check_patch_loops(patch, model)
         for part in patch.parts:
             _check_direction(model, part, len(pairs))
             name, prompt = source_name(part), part.segment in ("prompt", "full")

@@ -114,9 +114,11 @@ def plan(patch: Patch, model: LatentModel, stop: int) -> Plan:
     places, write = places_of(patch, patch.step_for(stop) - 1), write_of(patch)
     edits: list[Edit | None] = [None] * model.calls
     sites = patch.sites_in(model.layers, model.heads) if places.prompt or places.window else ()
-    for layer, group in groupby(sites, key=lambda site: site[0]):
-        edits[layer] = Edit(places, write, patch.component, tuple(head for _, head in group))
-    return Plan(write if patch.hidden else None, tuple(edits))
+    for block, group in groupby(sites, key=lambda site: site[0]):
+        edit = Edit(places, write, patch.component, tuple(head for _, head in group))
+        for call in model.layout.calls_of([block], patch.loops):
+            edits[call] = edit
+    return Plan(write if patch.replaces_latent else None, tuple(edits))
 
 # %% ../../nbs/04_engine/10_splicing.ipynb #move
 @dataclass(frozen=True)
@@ -198,6 +200,7 @@ class Splice:
     spans: Callable[[str | None], Sequence[tuple[range, range]]]
     pairs: Sequence[int] = ()  # each row's index into a per-pair direction
     source_rows: Sequence[int] | None = None  # each row's row of `source`, if not the same
+    everyone: Sequence[Any] = ()  # all the cases that a mean is taken over
 
     def __post_init__(self) -> None:
         self._moves: dict[Hashable, Move] = {}

@@ -120,6 +120,13 @@ def _change_of_h(part: Part) -> _Change:
     return _Change(-1, marked, new)
 
 
+def _entered(model: LatentModel, patch: Patch) -> list[int]:
+    """The calls whose input a residual patch writes: its layers', or else each loop's first."""
+    if patch.layers:
+        return model.layout.calls_of(patch.layers, patch.loops)
+    return [model.layout.starts[loop] for loop in patch.loops or ()]
+
+
 def _change_of_stream(model: LatentModel, part: Part, layer: int) -> _Change:
     splice, write = part.splice, write_of(part.patch)
     partners = splice.partners(places_of(part.patch, int(splice.own.stops.max())), write)
@@ -138,9 +145,9 @@ def _tap(model: LatentModel, plays: Sequence[Play], watch: Tap | None) -> Tap:
     by_layer: dict[int, list[tuple[slice, _Change]]] = {}
     for play in plays:
         for part in play.in_order():
-            changes = [_change_of_h(part)] if part.patch.hidden else []
+            changes = [_change_of_h(part)] if part.patch.replaces_latent else []
             if part.patch.component == "residual":
-                changes = [_change_of_stream(model, part, n) for n in part.patch.layers or ()]
+                changes = [_change_of_stream(model, part, n) for n in _entered(model, part.patch)]
             for change in changes:
                 by_layer.setdefault(change.layer, []).append((play.rows, change))
 
@@ -160,6 +167,7 @@ def _tap(model: LatentModel, plays: Sequence[Play], watch: Tap | None) -> Tap:
 # %% ../../nbs/04_engine/12_staging.ipynb #restop
 def _takes_whole_tail(model: LatentModel, patch: Patch) -> bool:
     everywhere = len(patch.sites_in(model.layers, model.heads)) == model.layers * model.heads
+    everywhere &= len(model.layout.calls_of(None, patch.loops)) == model.calls
     every_latent = patch.segment != "prompt" and patch.latents is None and patch.window is None
     return (
         everywhere
@@ -176,7 +184,7 @@ def _restop(thinking: Thinking, rows: slice, stage: Sequence[Part]) -> None:
     stops = stage[0].splice.own.stops
     going, kept = entries < stops, entries
     for part in stage:
-        if part.patch.hidden and part.patch.write == "source":
+        if part.patch.replaces_latent and part.patch.write == "source":
             theirs = part.splice.other.stops
             going = (
                 partner(entries + 1, stops, theirs, part.patch.align, part.patch.shift) <= theirs
@@ -242,7 +250,7 @@ def _begin(thinking: Thinking, play: Play, reread: int) -> None:
     for part in play.parts:
         if not part.patch.resume:
             thinking.stops[rows] = part.steps - 1
-        if part.patch.hidden and part.patch.write in ("source", "mean", "zero"):
+        if part.patch.replaces_latent and part.patch.write in ("source", "mean", "zero"):
             marked = _change_of_h(part).marked
             known[:, : marked.shape[1]] |= marked
     if not any(part.patch.restop for part in play.parts):

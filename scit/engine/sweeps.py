@@ -20,6 +20,7 @@ from torch import Tensor
 
 from ..basics import progress
 from .naming import Recollection
+from .carrying import between_loops
 from .requests import Budget, Prompts, at_marks, even_parts, source_name, source_of
 from .rolling import Clean, stack
 from .splicing import Plan, Splice, plan, prompt_spans, resume
@@ -37,7 +38,7 @@ def _within(patch: Patch, stop: int) -> Patch:
     parts = []
     for part in patch.parts:
         step = first_step(part, stop)
-        if step == stop + 1 and part.hidden and not part.restop:  # no h is left to replace
+        if step == stop + 1 and part.replaces_latent and not part.restop:  # no h is left
             parts.append(replace(part, hidden=False, hold=False))
         elif 1 <= step <= stop + 1:
             parts.append(part)
@@ -125,7 +126,7 @@ def _jobs(model: LatentModel, sweep: Sweep, cases: list[int], stops: NDArray[Any
 def can_branch(patch: Patch, stops: Sequence[int] = ()) -> bool:
     """Whether a patch runs as a branch, on rollouts with these stops. If not, it is played."""
     unfolds = patch.also or patch.hold or patch.once or patch.restop or patch.mark is not None
-    if unfolds or patch.component == "residual":
+    if unfolds or patch.component == "residual" or (patch.hidden and patch.loops):
         return False
     lefts = {_left(patch, stop) for stop in stops}
     return len(lefts) <= 1 and all(left <= 16 for left in lefts)
@@ -188,7 +189,9 @@ class PlayedPass(Pass):
 
     def branches(self, copies: int = 1) -> Branches:
         unedited = [[None] * self.model.calls] * copies
-        return Branches(self.model, self.backbone, self.played, None, unedited)
+        branches = Branches(self.model, self.backbone, self.played, None, unedited)
+        branches.between_loops = between_loops(self.model, self.plays)
+        return branches
 
     def taken(self) -> NDArray[Any]:
         return self.played.entries.cpu().numpy()
@@ -244,7 +247,8 @@ class _Batch:
             source_rows = (np.cumsum(self.sweep.readers[name][self.cases]) - 1)[members]
         cases = self.cases[members].tolist()
         spans = partial(_spans, self.store.model, [self.sweep.cases[case] for case in cases], name)
-        return Splice(self.store.backbone, own, source, spans, cases, source_rows.tolist())
+        lenders, everyone = source_rows.tolist(), self.sweep.cases
+        return Splice(self.store.backbone, own, source, spans, cases, lenders, everyone)
 
     def cells(self, job: _Job, members: NDArray[Any], branch: int, first_row: int) -> NDArray[Any]:
         """[branch, row or patch; cell], for a job's cells on these members."""

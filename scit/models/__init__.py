@@ -98,6 +98,11 @@ class LatentModel:
             return "text"
         return "soft tokens" if self.steps and isinstance(self.projection, Soft) else "latents"
 
+    @property
+    def steps_are_loops(self) -> bool:
+        """Whether the questions are asked of its loops: it has several, and no latent steps."""
+        return not self.steps and len(self.layout.starts) > 1
+
     @cached_property
     def _encoder(self) -> Encoder:
         return Encoder(self.tokenizer, self.format)

@@ -246,7 +246,9 @@ class OwnStack:
         self.changes = [
             (vars(c), "_attn_implementation_internal", "scit") for c in configs.values()
         ]
-        self.windows = [window_of(config, call.block) for call in layout.calls]
+        by_call = config.num_hidden_layers == len(layout.calls)  # if a block is listed again
+        places = range(len(layout.calls)) if by_call else (call.block for call in layout.calls)
+        self.windows = [window_of(config, place) for place in places]
         self.shapes = heads_in(config)
         self.loop_at = {start: loop for loop, start in layout.starts.items()}
         self.per_layer = bool(getattr(config, "hidden_size_per_layer_input", 0))

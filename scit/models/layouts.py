@@ -17,7 +17,9 @@ from itertools import chain
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 
 from ..basics import InputError, NotApplicable
@@ -81,6 +83,11 @@ class Layout:
         loops = {call.loop for call in self.calls} if loops is None else set(loops)
         numbered = enumerate(self.calls)
         return [n for n, call in numbered if call.block in blocks and call.loop in loops]
+
+    def by_block(self, values: NDArray[Any], axis: int) -> NDArray[Any]:
+        """An array with an axis of calls, summed over the calls of each block."""
+        calls = (self.calls_of([block], None) for block in range(self.blocks))
+        return np.stack([values.take(own, axis).sum(axis) for own in calls], axis)
 
 # %% ../../nbs/03_models/09_layouts.ipynb #known
 LOOP_COUNTS = {
@@ -215,6 +222,21 @@ def _twin(lm: Any) -> Any:
     """A copy of a model's modules and configuration, around the very same tensors."""
     return copy.deepcopy(lm, {id(t): t for t in chain(lm.parameters(), lm.buffers())})
 
+# %% ../../nbs/03_models/09_layouts.ipynb #relisted
+def _relisted(lm: Any, layout: Layout, loops: int) -> Any:
+    twin = _twin(lm)
+    body, last = layout.calls_of(None, [1]), layout.calls_of(None, [layout.loops])[-1]
+    order = [*range(body[0]), *body * loops, *range(last + 1, len(layout.calls))]
+    blocks = _listed_blocks(twin.base_model)
+    lists = (module for module in twin.modules() if isinstance(module, nn.ModuleList))
+    listed = next(module for module in lists if list(module) == blocks)
+    del listed[:]
+    listed.extend(blocks[call] for call in order)
+    if getattr(twin.config, "layer_types", None):
+        twin.config.layer_types = [twin.config.layer_types[call] for call in order]
+    twin.config.num_hidden_layers = len(order)
+    return twin
+
 # %% ../../nbs/03_models/09_layouts.ipynb #with-count
 def with_loop_count(lm: Any, loops: int) -> Any:
     """A model that shares the weights of `lm`, and loops so many times."""
@@ -226,6 +248,8 @@ def with_loop_count(lm: Any, loops: int) -> Any:
         raise NotApplicable(f"This {name_of(lm.config)} model does not loop; leave loops out.")
     body = len(layout.calls_of(None, [1]))
     wanted = len(layout.calls) + (loops - layout.loops) * body
+    if layout.starts and len(_listed_blocks(lm.base_model)) == len(layout.calls) > layout.blocks:
+        return _relisted(lm, layout, loops)
     for place, _ in enumerate(_count_settings(lm, layout.loops)):
         twin = _twin(lm)
         holder, name = list(_count_settings(twin, layout.loops))[place]

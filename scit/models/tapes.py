@@ -84,6 +84,7 @@ class Tape:
         self.values = list(state.values)
         if room is not None:
             self.resize(max(int((self.lengths + room).max()), self.size))
+        self.two_way: NDArray[Any] | None = None  # each row's tokens that also see later ones
         self.roles = None
         if model.blind:
             slots = torch.arange(self.size + model.steps, device=model.device)
@@ -163,7 +164,11 @@ def _sight(tape: Tape, rows: slice, positions: NDArray[Any], slots: int) -> Sigh
         assert tape.roles is not None
         return tape.roles[rows].gather(1, at), tape.roles[rows, :slots]
 
-    return Sight(tape.model, at[..., None] - torch.arange(slots, device=at.device), roles)
+    distance = at[..., None] - torch.arange(slots, device=at.device)
+    if tape.two_way is not None:
+        ends = torch.as_tensor(tape.two_way[rows], device=at.device)[:, None, None]
+        distance = distance.where(at[..., None] - distance >= ends, distance.abs())
+    return Sight(tape.model, distance, roles)
 
 # %% ../../nbs/03_models/26_tapes.ipynb #timeless
 def _is_timeless(part: Any) -> bool:
@@ -270,6 +275,7 @@ class Thinking:
         if tap:
             x = tap(-1, x, rows, places)
             self.inputs[index] = x
+        self.tape.two_way = self.prompt_lengths if self.model.layout.two_way else None
         hidden = self.tape.feed(x, rows, tap)
         _think(self, np.flatnonzero(counts), hidden)
 
@@ -293,6 +299,8 @@ def _ready(thinking: Thinking) -> NDArray[Any]:
     counts = (np.minimum(first_unknown, last) - lengths).clip(min=0)
     runs = np.where(counts > 1, counts, 0)
     room = pass_size(thinking.model, thinking.tape.size) - (np.cumsum(runs) - runs)
+    if thinking.model.layout.two_way:  # its prompt is read in one piece, or waits
+        room = np.where(room > 0, np.maximum(room, thinking.prompt_lengths - lengths), 0)
     return np.where(counts > 1, np.minimum(counts, room.clip(min=0)), counts)
 
 # %% ../../nbs/03_models/26_tapes.ipynb #think

@@ -22,15 +22,17 @@ from numpy.typing import NDArray
 from ..pairs.inputs import OBSTACLES
 from ..questions.route_rule import HELD, ROUTES
 from ..questions.route_words import PARTS, ROUTE_WORDS
-from ..questions.timeline import Clock
+from ..questions.timeline import Clock, in_loops
 from ..study.style import GREY, chart, plain
 
 # %% ../../nbs/07_questions/24_route_figures.ipynb #lanes
-def lane_shares(timeline: pd.DataFrame) -> pd.DataFrame:
+def lane_shares(timeline: pd.DataFrame, looped: bool = False) -> pd.DataFrame:
     """For one input, the part of it that is in each of `PARTS` at each point."""
     rates = timeline.pivot(index="at", columns="swap", values="rate")
     rates = rates.reindex(columns=[*PARTS, HELD]).fillna(0)
     latents = (1 + rates[HELD] - rates["prompt"]) / 2
+    if looped:  # It has no entries.
+        return pd.DataFrame({"prompt": 1 - latents, "entries": 0.0, "h": latents})
     in_h = ((latents + rates["h"] - rates["entries"]) / 2).clip(0, latents)
     in_h.iloc[-1] = 0  # No h follows the last latent,
     in_h.iloc[0] = latents.iloc[0]  # and no entry comes before the first.
@@ -97,12 +99,15 @@ def _draw_strand(ax: Axes, strand: Strand, places: NDArray[Any], top: float) -> 
     ax.fill_between(x, upper, lower, color=COLOURS[strand.route], linewidth=0.2, zorder=3)
 
 
-def _draw_lanes(ax: Axes, top: float) -> None:
+def _draw_lanes(ax: Axes, top: float, looped: bool) -> None:
     for lane, name in enumerate(PARTS.values()):
+        if looped and name == "entries":
+            continue
         upper = top + lane * _LANE
         ax.fill_between([_PROMPT_X, _ANSWER_X], upper, upper + _RIBBON, color=_PALE, lw=0)
         _write(ax, _PROMPT_X - 0.07, upper + _RIBBON / 2, f"in {name}", 6.5, ha="right", color=GREY)
-    bottoms = top + _RIBBON + 0.015 + np.array([0, _LANE])  # The answer reads two of the lanes.
+    last_read = 2 if looped else 1  # A latent model's answer reads only the first two lanes.
+    bottoms = top + _RIBBON + 0.015 + np.array([0, last_read * _LANE])
     ax.vlines([_PROMPT_X, _ANSWER_X], top - 0.015, bottoms, _DARK, linewidth=2.2, zorder=4)
 
 # %% ../../nbs/07_questions/24_route_figures.ipynb #path
@@ -111,16 +116,16 @@ def _places(points: int) -> NDArray[Any]:
 
 
 def _draw_path(
-    ax: Axes, line: Mapping[Any, Any], timeline: pd.DataFrame | None, top: float
+    ax: Axes, line: Mapping[Any, Any], timeline: pd.DataFrame | None, top: float, looped: bool
 ) -> None:
     shares = [line[route] for route in ROUTES]
     if timeline is None:
         widths = np.clip(shares, 0, None) / np.clip(shares, 0, None).sum()
         lanes = pd.DataFrame([widths, widths, [widths[0], 1 - widths[0], 0]])
     else:
-        lanes = lane_shares(timeline[timeline["input"] == line["input"]])
+        lanes = lane_shares(timeline[timeline["input"] == line["input"]], looped)
     places = _places(len(lanes))
-    _draw_lanes(ax, top)
+    _draw_lanes(ax, top, looped)
     for strand in strands(shares, lanes):
         _draw_strand(ax, strand, places, top)
 
@@ -180,7 +185,7 @@ def _draw_header(ax: Axes, clock: Clock | None, bottom: float) -> None:
 def _small_print(table: pd.DataFrame) -> str:
     counts = table.loc[table["n"] > 0, "n"]
     pairs = f"{counts.min()} to {counts.max()}" if counts.nunique() > 1 else str(counts.max())
-    dot = "○ handed over to the latents.  " if table["handed_over"].notna().any() else ""
+    dot = "○ handed over from the prompt.  " if table["handed_over"].notna().any() else ""
     return f"{dot}{pairs} solved pairs for each input; 95% intervals under the bars."
 
 # %% ../../nbs/07_questions/24_route_figures.ipynb #figure
@@ -196,7 +201,7 @@ def route_figure(
     for line, top in zip(table.to_dict("records"), tops, strict=False):
         if line["n"]:
             _draw_name(ax, line, clock, top + 0.09)
-            _draw_path(ax, line, timeline, top + 0.09)
+            _draw_path(ax, line, timeline, top + 0.09, in_loops(clock))
             _draw_shares(ax, line, top + 0.09)
         else:
             reason = OBSTACLES.get(line["reason"], "has no solved pairs")

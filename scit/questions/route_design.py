@@ -20,10 +20,11 @@ from ..engine.summaries import Design, ask
 from ..models import LatentModel
 from ..pairs import Pair
 from ..pairs.answers import canonical, same_answer
-from ..patching import Patch
+from ..patching import CLEAN, Patch
+from .loops import h_at, prompt_from
 from .route_inputs import Supplies, reason_table, supplies_of
 from .route_results import Routes, route_tables
-from .timeline import Clock, clock_for
+from .timeline import Clock, clock_for, in_loops, loop_clock
 from ..study.gate import Thresholds, rescaled
 from ..study.result import pair_table
 from ..study.sample import Sample, sample_of
@@ -93,6 +94,17 @@ def _timeline_rows(
     ended = clock.steps(after["at"], after["stop"]) > after["stop"]
     return pd.concat([paused[going], after[ended]])
 
+# %% ../../nbs/07_questions/28_route_design.ipynb #loops
+def _loop_rows(engine: Engine, pairs: Sequence[Pair], clock: Clock) -> pd.DataFrame:
+    model, loops = engine.model, [int(point) for point in clock.points]
+    last = prompt_from(model, model.loops)
+    mixed = {"direct": last, "entries": CLEAN, "direct and entries": last}
+    design: list[Any] = [({"swap": swap, "at": np.nan}, patch) for swap, patch in mixed.items()]
+    design += [({"swap": "prompt", "at": loop}, prompt_from(model, loop)) for loop in loops]
+    with_h = design + [({"swap": "h", "at": loop}, h_at([loop])) for loop in loops[:-1]]
+    sides = run_side(engine, pairs, with_h, False), run_side(engine, pairs, design, True)
+    return pd.concat(sides, ignore_index=True)
+
 # %% ../../nbs/07_questions/28_route_design.ipynb #draw
 @dataclass
 class _Drawn:
@@ -143,10 +155,15 @@ _NO_PAIRS = pd.DataFrame(
 def _measure(engine: Engine, drawn: _Drawn, timeline: bool) -> tuple[pd.DataFrame, Clock | None]:
     if not drawn.pairs:
         return _NO_ROWS.copy(), None
-    sides = [run_side(engine, drawn.pairs, MIXED, reverse) for reverse in (False, True)]
-    rows = pd.concat(sides, ignore_index=True)
-    clock = clock_for(rows["stop"]) if timeline and rows["stop"].any() else None
-    if clock:
+    clock: Clock | None
+    if engine.model.steps_are_loops:
+        clock = loop_clock(engine.model.loops)
+        rows = _loop_rows(engine, drawn.pairs, clock)
+    else:
+        sides = [run_side(engine, drawn.pairs, MIXED, reverse) for reverse in (False, True)]
+        rows = pd.concat(sides, ignore_index=True)
+        clock = clock_for(rows["stop"]) if timeline and rows["stop"].any() else None
+    if clock and not in_loops(clock):
         rows = pd.concat(
             [rows, _timeline_rows(engine, drawn.pairs, rows, clock)], ignore_index=True
         )
@@ -172,7 +189,7 @@ def routes(
     if not isinstance(timeline, bool):
         raise InputError(f"timeline is True or False, not {timeline!r}.")
     sample = sample_of(model, task, n, seed)
-    if not sample.model.steps:
+    if not (sample.model.steps or sample.model.steps_are_loops):
         raise NotApplicable("This model takes no latent steps, so the only route is direct.")
 
     supplies = supplies_of(sample)
@@ -187,7 +204,7 @@ def routes(
     texts = [(pair.recipient, pair.source) for pair in drawn.pairs]
     about = sample.provenance("routes", {"timeline": timeline}, texts)
     about["n_used"] = int(tables["routes"]["n"].max())
-    about["not_run"] = {} if timeline else {"The timeline": "It is left out with --quick."}
+    about["not_run"] = {} if timeline or clock else {"The timeline": "It is left out with --quick."}
     reason = "no pairs" if accuracy.beats_guess else "guessing"
     return Routes(
         reason=None if drawn.pairs else reason,

@@ -21,8 +21,8 @@ from scit.questions.route_rule import (
     set_rates,
     timeline_rates,
 )
-from .route_words import TERMS, account, evidence, gaps, short_table
-from .timeline import Clock
+from .route_words import LOOP_TERMS, TERMS, account, evidence, gaps, short_table
+from .timeline import Clock, in_loops
 from ..study.request import next_command
 from ..study.result import Rate, Result, Sentence, Summary, sample_notes
 
@@ -51,9 +51,12 @@ def route_tables(
         sets[name] = set_rates(mixed)
         if clock:
             timelines[name] = timeline_rates(own[own["at"].notna()])
-        lines.append({**line, **judge(mixed, floor, timelines.get(name))})
+        timeline = timelines.get(name)
+        if clock and timeline is not None and in_loops(clock):  # After the last loop all is in h.
+            timeline = timeline[timeline["at"] < clock.points[-1]]
+        lines.append({**line, **judge(mixed, floor, timeline)})
 
-    tables = {"routes": route_table(lines, whole_steps=not clock or clock.unit == "step")}
+    tables = {"routes": route_table(lines, whole_steps=not clock or clock.unit != "share")}
     parts = {"sets": sets, "timeline": timelines}
     return tables | {name: _stacked(part) for name, part in parts.items() if part}
 
@@ -111,12 +114,12 @@ def _summary(routed: "Routes") -> Summary:
     return Summary(
         " ".join(account(table, clock)),
         [_what_was_done(routed)],
-        evidence(table, routed.tables["sets"]),
+        evidence(table, routed.tables["sets"], clock),
         caveats,
         advice,
         command,
         table=short_table(table, clock),
-        terms=TERMS,
+        terms=LOOP_TERMS if in_loops(clock) else TERMS,
         tone="prompt" if direct > 0.9 else "latent",
     )
 
@@ -294,18 +297,26 @@ _CAPTIONS = {
 }
 
 
+_LOOP_CAPTIONS = {
+    "routes": "Each input is a ribbon, and its colours are its routes. Its lane at a loop is where "
+    "it lies as that loop begins: still in the prompt, or in the stream h.",
+    "timeline": "The other problem supplies h as loop `at` begins, or the prompt from then on.",
+}
+
+
 def exhibits(routed: Routes) -> "list[Exhibit]":
     """The figures and tables of a result's report."""
     from scit.study.style import Exhibit
 
     title = "The route of each input"
     table = routed.tables["routes"]
-    shown = [Exhibit("routes", title, _CAPTIONS["routes"], routed.figure(), table)]
+    captions = _CAPTIONS | _LOOP_CAPTIONS if in_loops(routed.clock) else _CAPTIONS
+    shown = [Exhibit("routes", title, captions["routes"], routed.figure(), table)]
     if not routed.reason:
         figure = routed.prompt_figure()
         shown.append(Exhibit("routes_prompt", "One problem", _CAPTIONS["prompt"], figure))
     for name, title in _TITLES.items():
         if name in routed.tables:
             table = routed.tables[name]
-            shown.append(Exhibit(f"routes_{name}", title, _CAPTIONS[name], None, table))
+            shown.append(Exhibit(f"routes_{name}", title, captions[name], None, table))
     return shown

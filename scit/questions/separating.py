@@ -51,7 +51,7 @@ class Site:
         model = self.engine.model
         if self.kind == "h":
             return Patch(self.latent, None, hidden=True, write="add", direction=Direction(change))
-        push = Direction(change.unflatten(1, (model.layers, model.heads, -1)))
+        push = Direction(change.unflatten(1, (model.calls, model.heads, -1)))
         return replace(entry_patch(self.latent), component="v", write="add", direction=push)
 
 

@@ -119,7 +119,8 @@ class _Finder:
 # %% ../../nbs/10_grids/20_identity.ipynb #paths
 def _path(finder: _Finder, text: str) -> Input:
     if (path := find_path(text, finder.folder)) is None:
-        raise InputError(f"There is no file or folder {text!r} in {finder.folder}.")
+        places = " or in ".join(dict.fromkeys(map(str, [finder.folder, Path.cwd()])))
+        raise InputError(f"There is no file or folder {text!r} in {places}.")
     return finder.local(text, path)
 
 # %% ../../nbs/10_grids/20_identity.ipynb #guess

@@ -9,12 +9,16 @@ __all__ = ['Stored', 'keyed', 'upgraded']
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from functools import cache
 from typing import Any
 
 import pandas as pd
 
 from ..basics import data_path
+from ..pairs import Pair, draw_pairs
+from ..pairs.sources import oracle_inputs
+from ..pairs.support import resolve_tasks
 from ..pairs.tasks import TASKS
 from ..questions.verdicts import digest
 from ..study.evidence import Measure
@@ -115,12 +119,34 @@ def _request(record: Mapping[str, Any]) -> dict[str, Any]:
     holds = next(iter(subject), own)
     return Request(record.get("kind", "verdict"), model, subject, settings, "", holds).to_dict()
 
+# %% ../../nbs/09_results/24_upgrading.ipynb #oracle
+@cache
+def _task_oracle(specs: str) -> dict[str, Any]:
+    tasks = resolve_tasks(specs)
+    earlier = [replace(task, carried=task.redrawn or task.carried) for task in tasks]
+    inputs = oracle_inputs(draw_pairs(earlier, 16 * len(tasks), at_most=True))
+    oracle = {"changed": inputs.changed, "unchanged": inputs.unchanged}
+    return {"oracle": oracle, "earlier_oracle": any(task.redrawn for task in tasks)}
+
+
+def _oracle(record: Mapping[str, Any], pairs: pd.DataFrame | None) -> dict[str, Any]:
+    if set(re.sub(r"\[.*?\]", "", record["task"]).split("+")) <= set(TASKS):
+        return _task_oracle(record["task"])
+    if pairs is None:
+        return {}
+    labels = {"recipient": "own", "counterfactual": "other"}  # the answers play no part
+    rows = pairs.to_dict("records")
+    typed = [Pair(r["recipient"], r["source"], labels, about={"edit": r.get("edit")}) for r in rows]
+    return {"oracle": asdict(oracle_inputs(typed))}
+
 # %% ../../nbs/09_results/24_upgrading.ipynb #upgraded
 def upgraded(stored: Stored) -> Stored:
     """A stored result of any earlier format, in today's."""
     if "request" not in stored.record:
         stored = replace(stored, record={**stored.record, "request": _request(stored.record)})
-    if stored.record["format_version"] > 1 or stored.rows is None:
-        return stored
-    rows = keyed(stored.rows)
-    return Stored(_record_from_1(stored.record, rows), rows, _first_pair(stored.record))
+    if stored.record["format_version"] == 1 and stored.rows is not None:
+        rows = keyed(stored.rows)
+        stored = Stored(_record_from_1(stored.record, rows), rows, _first_pair(stored.record))
+    if stored.record.get("kind", "verdict") == "verdict" and "oracle" not in stored.record:
+        stored = replace(stored, record={**stored.record, **_oracle(stored.record, stored.pairs)})
+    return stored

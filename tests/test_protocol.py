@@ -258,7 +258,9 @@ def test_a_no_call_says_what_was_learnt_and_the_battery_follows_the_stronger_seg
     assert verdict.headline == "No call: the latents do not transfer, and the prompt mostly does"
     assert verdict.summary().command == "scit routes --model tiny-natural --task balls"
     assert verdict.tables["layer_groups"]["patch"].str.startswith("prompt").all()
-    assert "failed" not in repr(verdict) and not verdict.borderline
+    written = verdict.check("decodes", scit.Patch(segment="prompt")).value
+    assert f"the prompt cache's written rate is {written:.2f}, below" in verdict.no_call_reason
+    assert not verdict.about["failed"] and not verdict.borderline
 
 
 @pytest.mark.parametrize("broken, name", [("narrow", "narrowing"), ("run_battery", "battery")])

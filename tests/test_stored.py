@@ -99,3 +99,11 @@ def test_a_checkpoint_computes_what_it_did():
     assert engine.answer(then["questions"]) == then["answers"]
     streams = engine.record(then["questions"][:1], what=("residuals",))["residuals"].values
     assert list(streams[0, -1, -1]) == pytest.approx(then["last_residual"], abs=1e-3)
+
+
+@pytest.mark.parametrize("folder", [STORED / "verdict", STORED / "solved", FIXTURES / "result-v1"])
+def test_an_old_verdict_says_that_its_oracle_changed_c_too(folder):
+    verdict = scit.read_result(folder)
+    assert verdict.about["oracle"] == {"changed": ["A", "C"], "unchanged": ["B"]}
+    first = verdict.summary().answer[0].text
+    assert "changes A and C and leaves B alone" in first and "earlier versions" in first

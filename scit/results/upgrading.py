@@ -142,11 +142,12 @@ def _oracle(record: Mapping[str, Any], pairs: pd.DataFrame | None) -> dict[str, 
 # %% ../../nbs/09_results/24_upgrading.ipynb #upgraded
 def upgraded(stored: Stored) -> Stored:
     """A stored result of any earlier format, in today's."""
-    if "request" not in stored.record:
+    earlier = "request" not in stored.record
+    if earlier:
         stored = replace(stored, record={**stored.record, "request": _request(stored.record)})
     if stored.record["format_version"] == 1 and stored.rows is not None:
         rows = keyed(stored.rows)
         stored = Stored(_record_from_1(stored.record, rows), rows, _first_pair(stored.record))
-    if stored.record.get("kind", "verdict") == "verdict" and "oracle" not in stored.record:
+    if earlier and stored.record.get("kind", "verdict") == "verdict":
         stored = replace(stored, record={**stored.record, **_oracle(stored.record, stored.pairs)})
     return stored

@@ -179,7 +179,7 @@ def test_option_letters(parse):
     assert read("(B) blue") == "b"
     none = ["A cat", "I think so", "B or C", "not (C)", "A. red\nB. blue", "(A) red (B) blue"]
     none += ["A and B.", "probably A or C.", "likely A) red or B) blue", "A, B, or C", "vitamin C"]
-    none += ["A, B, C, or D.", "B, C, and D.", "B (blue) or A (red).", "B, blue; or C, red"]
+    none += ["A, B, C, or D.", "B, C, and D.", "A (red) or B (blue).", "B, blue; or C, red"]
     assert {reply: read(reply) for reply in none} == dict.fromkeys(none)
     assert is_right("C) red", "(C)") and is_right("B) red", "red", options=["red", "blue"])
 

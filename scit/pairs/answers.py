@@ -179,7 +179,7 @@ def _words_in(text: str, choices: Collection[str]) -> str | None:
 # %% ../../nbs/02_pairs/03_answers.ipynb #letter
 _LETTER = re.compile(
     r"^\[?([A-Za-z]) ?(?:[)\]:,]|-[ -]|\.(?!\w)|$)"  # a label that opens the reply
-    r"|^([B-HJ]) |^([AI]) (?:is|because)\b"
+    r"|^([B-HJ]) |^([AI]) (?:is\b|because\b|\()"
     r"|(?<!\w)\( ?([A-Za-z]) ?\)|(?<= )([A-J])\) |\"([A-J])\""
     r"|(?:\b(?:or|and)|[,;]) ([A-J])(?= ?[,;(.]|$)"  # a further one in a list
     r"|\b(?:[Oo]ption|[Cc]hoice|[Ll]etter|is|be|likely|probably):? ([B-HJ]\b|[A-Z](?! ?\w)(?!'))"

@@ -131,7 +131,11 @@ def equation_steps(equation: str, answer: str) -> list[str]:
     """The steps of an equation such as `X=((4+3)-2)`, whose result is `answer`."""
     text = re.sub(r"\s|(?<=\d)\.0\b", "", _from_prefix(equation))
     text = re.sub(r"^[A-Za-z]=|=[A-Za-z]$", "", text)
-    return _bracket_steps(text) or [text if "=" in text else f"{text}={answer}"]
+    expression = text.removesuffix(f"={answer}")
+    steps = _bracket_steps(expression)
+    if steps and (expression == text or steps[-1].endswith(f"={answer}")):
+        return steps
+    return [text if "=" in text else f"{text}={answer}"]
 
 # %% ../../nbs/02_pairs/39_working.ipynb #mask
 MASK = re.compile(r"\b(?:number|N_(?=\d\d\b))(\d{1,2})\b")

@@ -171,9 +171,9 @@ def test_nothing_that_matters_is_out_of_sight(tab, pages, width, height):
 
 def test_a_table_that_becomes_cards_names_each_value(tab, pages):
     tab.set_viewport_size({"width": 390, "height": 844})
-    tab.goto(pages["comparison"].as_uri())
+    tab.goto(pages["grid"].as_uri())
     tab.evaluate(OPEN_ALL)
-    cell = tab.locator('#figure-comparison_table .cards td[data-name="Prompt cache, written"]')
+    cell = tab.locator('#figure-cells .cards td[data-name="prompt cache, written"]')
     assert cell.first.inner_text().startswith("0.")
 
 

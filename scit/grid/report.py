@@ -56,8 +56,8 @@ def _headline(entries: Sequence[Entry]) -> str:
     if len({answer.headline for answer in answers}) == 1:
         return f"{answers[0].headline} ({len(answers)} of {total})"
     (call, count), *rest = Counter(answer.line["call"] for answer in answers).most_common()
-    more = [f"{other} in {n}" for other, n in rest[:2]] + (["..."] if rest[2:] else [])
-    return "; ".join([f"{call[0].upper()}{call[1:]}, in {count} of {total}", *more])
+    others = [f"{other} in {n}" for other, n in rest[:2]] + (["..."] if rest[2:] else [])
+    return "; ".join([f"{call[0].upper()}{call[1:]}, in {count} of {total}", *others])
 
 # %% ../../nbs/10_grids/44_grid_report.ipynb #tally
 def _tally(calls: Iterable[str]) -> str:

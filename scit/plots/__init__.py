@@ -79,7 +79,7 @@ def _patched(table: pd.DataFrame) -> str:
     segments, components = parts[0].unique(), parts[1].unique()
     if len(segments) != 1:
         return ""
-    component = components[0] if len(components) == 1 else "kv"
+    component: Any = components[0] if len(components) == 1 else "kv"
     return describe(Patch(segment=segments[0], component=component))
 
 

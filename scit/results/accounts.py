@@ -13,14 +13,14 @@ from matplotlib.figure import Figure
 
 from ..study.result import Result
 from ..study.style import WIDTH, Exhibit, chart, dots, footer, plain
-from ..table_files import caption_comment, latex_for_page
+from ..table_files import caption_comment, interval_text, latex_for_page
 
 # %% ../../nbs/09_results/34_accounts.ipynb #numbers
 def account_numbers(result: Result) -> pd.DataFrame:
     """A row for each headline rate of each part, with that part's answer."""
     rows, listed = [], set()
     for name, part in result.parts().items():
-        named = {"question": name.capitalize(), "answer": part.line()["call"]}
+        named = {"question": name.capitalize(), "answer": part.headline}
         rates = {m: r for m, r in part.rates().items() if m not in listed and not r.is_difference}
         listed |= set(rates)
         for measure, rate in rates.items():
@@ -34,31 +34,40 @@ def account_numbers(result: Result) -> pd.DataFrame:
 # %% ../../nbs/09_results/34_accounts.ipynb #table
 def rates_mean(result: Result) -> str:
     """What the rates of a result and of its parts are, for a caption."""
-    sentences = [one.rates_mean for one in (result, *result.parts().values())]
-    return " ".join(filter(None, sentences)) + " Brackets are 95% intervals."
+    parts = [f"{name.capitalize()}: {part.rates_mean}" for name, part in result.parts().items()]
+    return " ".join(filter(None, [result.rates_mean, *parts, "Brackets are 95% intervals."]))
+
+
+_INDENT = "\N{NO-BREAK SPACE}" * 3
 
 
 def account_latex(numbers: pd.DataFrame, caption: str) -> str:
     """A table of `account_numbers` for a paper."""
-    opens = ~numbers["question"].duplicated()
-    named = (numbers["question"] + ": " + numbers["answer"]).where(opens, "")
-    table = numbers.drop(columns=["question", "answer"]).rename(columns=str.capitalize)
-    table = table.rename(columns={"N": "n", "Low": "low", "High": "high"})
-    table.insert(0, "Question: answer", named)
-    rules = list(numbers.index[opens])
-    return caption_comment(caption) + latex_for_page(table, rules, fold=36, compact=False)
+    lines, rules = [], []
+    for (question, answer), own in numbers.groupby(["question", "answer"], sort=False):
+        rules.append(len(lines))
+        lines.append([f"{question}. {answer}", "", ""])
+        for row in own.dropna(subset="rate").to_dict("records"):
+            rate = interval_text(row["rate"], row["low"], row["high"])
+            lines.append([_INDENT + row["measure"], str(row["n"]), rate])
+    table = pd.DataFrame(lines, columns=["", "n", "Rate"])
+    return caption_comment(caption) + latex_for_page(table, rules, fold=56, compact=False)
 
 # %% ../../nbs/09_results/34_accounts.ipynb #figure
 def plot_account(numbers: pd.DataFrame) -> Figure:
     """A panel of dots for each question in a table of `account_numbers`."""
-    parts = dict(list(numbers.dropna(subset="rate").groupby("question", sort=False)))
+    parts = {
+        textwrap.fill(f"{question}. {answer}", 56, max_lines=4, placeholder=" …"): rows
+        for (question, answer), rows in numbers.groupby(["question", "answer"], sort=False)
+        if rows["rate"].notna().any()
+    }
     heights = [len(rows) + 0.4 for rows in parts.values()]
-    size = (WIDTH, 0.3 + 0.17 * sum(heights) + 0.36 * len(parts))
+    titles = sum(0.25 + 0.15 * title.count("\n") for title in parts)
+    size = (WIDTH, 0.4 + 0.17 * sum(heights) + titles)
     figure, axes = chart("", size, len(parts), sharex=True, height_ratios=heights)
-    for ax, (question, rows) in zip(axes, parts.items(), strict=True):
+    for ax, (title, rows) in zip(axes, parts.items(), strict=True):
         dots(ax, rows, "measure")
-        heading = textwrap.shorten(f"{question}: {rows['answer'].iloc[0]}", 52, placeholder=" …")
-        ax.set_title(plain(heading), size=10, loc="left")
+        ax.set_title(plain(title), size=9, loc="left")
         ax.set(xlabel="", ylabel="")
     axes[0].set_xlim(min(numbers["rate"].min(), 0) - 0.04, max(numbers["rate"].max(), 1) + 0.04)
     return footer(figure, "Shares of problems or of pairs. Lines are 95% intervals.")
@@ -69,7 +78,8 @@ def exhibits(result: Result) -> list[Exhibit]:
     numbers, caption, name = account_numbers(result), rates_mean(result), result.kind
     figure = plot_account(numbers) if numbers["rate"].notna().any() else None
     picture = Exhibit(name, "Every answer", caption, figure, numbers)
-    table = Exhibit(f"{name}_table", "One table", "It needs the package booktabs.", None, numbers)
+    rates = numbers.drop(columns="answer")
+    table = Exhibit(f"{name}_table", "One table", "Its LaTeX needs booktabs.", None, rates)
     table = table._replace(
         section="paper",
         files={"LaTeX": f"{name}.tex"},

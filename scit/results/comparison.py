@@ -20,6 +20,7 @@ from ..basics import InputError, holding, own_files, replacing
 from ..carrier_map import wrapped
 from . import REPORT, read_result, refusal
 from .accounts import rates_mean
+from .kinds import KINDS
 from .pages import Report, Section, page_files, write_files
 from .report import figure_terms, task_name
 from ..stats import difference_interval, mean_interval
@@ -89,11 +90,11 @@ def _numbers(results: Mapping[str, Result], differences: bool) -> pd.DataFrame:
 def _measures(numbers: pd.DataFrame) -> list[str]:
     ordered: list[str] = []
     for _, own in numbers.groupby(["result", "minus"], sort=False)["measure"]:
-        place = 0
-        for measure in own:
+        place = len(ordered)
+        for measure in reversed(list(own)):
             if measure not in ordered:
-                ordered.insert(place if place or not ordered else len(ordered), measure)
-            place = ordered.index(measure) + 1
+                ordered.insert(place, measure)
+            place = ordered.index(measure)
     return ordered
 
 
@@ -212,17 +213,30 @@ def _accounts(results: Mapping[str, Result]) -> pd.DataFrame | None:
     return table.rename(columns=str.capitalize).rename_axis("Result").reset_index()
 
 # %% ../../nbs/09_results/50_comparison.ipynb #latex
-def _latex(comparison: "Comparison") -> str:
+def _with_answers(comparison: "Comparison") -> pd.DataFrame:
     table, accounts = comparison.table, comparison.accounts
-    if accounts is not None:
-        answers = accounts.drop(columns="Result").reindex(table.index, fill_value="")
-        rates = table.drop(columns=["Result", "Call"])
-        table = pd.concat([table["Result"], answers, rates], axis=1)
-    turned = table.set_index("Result").T.reset_index(names="")
-    first_rate = list(table).index("n") - 1
+    if accounts is None:
+        return table
+    answers = accounts.drop(columns="Result").reindex(table.index, fill_value="")
+    return pd.concat([table["Result"], answers, table.drop(columns=["Result", "Call"])], axis=1)
+
+
+def _turned(table: pd.DataFrame) -> pd.DataFrame:
+    return table.set_index("Result").T.reset_index(names="")
+
+
+def _for_people(comparison: "Comparison") -> pd.DataFrame:
+    table = _with_answers(comparison)
+    return _turned(table) if len(table) <= 5 else table
+
+
+def _latex(comparison: "Comparison") -> str:
+    table = _with_answers(comparison)
+    first_rate = [list(table).index("n") - 1]
     ways = [
-        latex_for_page(turned, rules=[first_rate], fold=15),
-        latex_for_page(table, rules=[len(comparison.calls)], fold=18),
+        latex_for_page(_turned(table), first_rate, fold=20, compact=False),
+        latex_for_page(_turned(table), first_rate, fold=15),
+        latex_for_page(table, [len(comparison.calls)], fold=18),
     ]
     return min(ways, key=lambda text: text.count(r"\toprule"))
 
@@ -281,19 +295,17 @@ def _report(comparison: Comparison) -> Report:
     if len(numbers):
         caption, files = "Each result's rates, and their differences.", {"CSV": "comparison.csv"}
         picture = Exhibit("comparison", "Comparison", caption, comparison.figure(), numbers, files)
-    tables = [Exhibit("comparison_table", "The rates", "", None, comparison.table, links)]
-    if comparison.accounts is not None:
-        tables.insert(0, Exhibit("answers", "The answers", "", None, comparison.accounts, links))
+    table = Exhibit("comparison_table", "One table", "", None, _for_people(comparison), links)
     sections = [
         Section("accounts", "What each result says", summaries=comparison.summaries),
-        Section("table", "For a paper", "", {"": tables}),
+        Section("table", "For a paper", "", {"": [table]}),
     ]
     return Report(
         textwrap.shorten(f"scit compare: {'; '.join(comparison.calls)}", 200),
         comparison.summary(),
         picture,
         sections,
-        terms=figure_terms(comparison.kind),
+        terms=figure_terms(*KINDS[comparison.kind].parts, comparison.kind),
         settings={"Versions": {"scit": __version__}},
     )
 
@@ -302,7 +314,7 @@ INDEX = "comparison.json"
 
 
 def _save(comparison: Comparison, out: Path, overwrite: bool) -> Path:
-    files = {"comparison.md": format_table(comparison.table, ".md").encode()}
+    files = {"comparison.md": format_table(_for_people(comparison), ".md").encode()}
     files["comparison.tex"] = comparison.latex().encode()
     files["comparison.csv"] = format_table(comparison.numbers, ".csv").encode()
     record = {"format_version": 1, "kind": comparison.kind, "calls": dict(comparison.calls)}

@@ -15,7 +15,7 @@ from ..basics import data_path, read_yaml
 from ..battery import EXPERIMENTS
 from .examples import browser
 from .kinds import KINDS, REPORT
-from .pages import Report, Section, render_page
+from .pages import Report, Section, figure_stem, render_page
 from ..study.request import QUESTIONS, Request, command_for
 from ..study.result import Result
 from ..study.style import Exhibit
@@ -111,10 +111,21 @@ def _sections(result: Result, exhibits: Sequence[Exhibit]) -> list[Section]:
 
 # %% ../../nbs/09_results/35_report.ipynb #parts
 def _part_exhibit(name: str, part: Report) -> Exhibit:
-    assert part.picture is not None
-    title = f"{name.capitalize()}: {part.summary.headline}"
-    link = {"Its full report": f"{name}/{REPORT}"}
-    return part.picture._replace(name=name, title=title, files=link, section="parts", texts={})
+    picture = part.picture
+    assert picture is not None
+    stem = figure_stem(picture)
+    files = {"PDF": f"{stem}.pdf"} if picture.figure else {}
+    if picture.table is not None:
+        files["CSV"] = picture.files.get("CSV", f"{stem}.csv")
+    files["Its full report"] = REPORT
+    return picture._replace(
+        name=name,
+        title=f"{name.capitalize()}. {part.summary.headline}",
+        files={words: f"{name}/{address}" for words, address in files.items()},
+        section="parts",
+        topics=(),
+        texts={},
+    )
 
 # %% ../../nbs/09_results/35_report.ipynb #report
 def _linked(exhibit: Exhibit, result: Result) -> Exhibit:

@@ -45,5 +45,5 @@ def measure_named(name: str) -> Measure:
         fields["sites"] = [(int(layer), int(head)) for layer, head in sites]
     if found["window"]:
         fields["window"] = int(found["window"])
-    hidden = bool(found["joint"] or found["h"])
-    return Measure(Patch(segment=found["segment"], hidden=hidden, **fields), decoded)
+    fields |= {"segment": found["segment"], "hidden": bool(found["joint"] or found["h"])}
+    return Measure(Patch(**fields), decoded)

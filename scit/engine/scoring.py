@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['TREE_TOKENS', 'AnswerTree', 'check_finite', 'score', 'tree_columns', 'score_many', 'near_tie', 'winners', 'Sampling',
-           'score_and_reply', 'sample_replies']
+           'has_answered', 'score_and_reply', 'sample_replies']
 
 # %% ../../nbs/04_engine/15_scoring.ipynb #imports
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -261,6 +262,14 @@ def _gather(branches: Branches, tree: AnswerTree, replies: Sequence[_Reply]) -> 
     counts = state.prompt_lengths[row], state.stops[row], state.entries[row] + seen.sum(1)
     return State(keys, values, state.latents[row], *counts)
 
+# %% ../../nbs/04_engine/15_scoring.ipynb #answered
+_ANSWERED = re.compile(r"[ :$]*-?\d[\d,]*(\.\d+)?(\.?\n|\. |( [a-z]{2,}){1,3}[.\n])")
+
+
+def has_answered(reply: str) -> bool:
+    """Whether a reply opens with a number that nothing after it can be part of."""
+    return bool(_ANSWERED.match(reply))
+
 # %% ../../nbs/04_engine/15_scoring.ipynb #finish
 _Choose = Callable[[Tensor, Sequence[_Reply]], Tensor]  # from hidden states to next tokens
 
@@ -271,8 +280,11 @@ def _finish(
     """All replies to their ends, `most` rows at a time, without the token that ended them."""
     model, backbone, stops = branches.model, branches.backbone, branches.model.format.stops
 
+    first_counts = model.format.parse == "first"
+
     def is_open(reply: _Reply) -> bool:
-        return reply.ids[-1] not in stops and len(reply.ids) < reply.limit
+        ended = reply.ids[-1] in stops or len(reply.ids) >= reply.limit
+        return not ended and not (first_counts and has_answered(model.tokenizer.decode(reply.ids)))
 
     leaving = sorted(filter(is_open, replies), key=lambda reply: reply.row)
     begins = branches.state.lengths + sum(role != "answer" for role in branches.roles)

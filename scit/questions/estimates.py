@@ -50,7 +50,7 @@ def _seconds(work: Callable[[], object]) -> float:
 def pilot(sample: Sample) -> Pilot:
     """Time the three kinds of work on the sample's first problems."""
     model = sample.model
-    engine = Engine(model)
+    engine = Engine(model, remember=False)
     fresh = Sample(engine, sample.subject, sample.n, sample.seed)
     problems = list(islice(sample.problems(), _BATCH))
     trials = with_donors(problems, [0] * len(problems))

@@ -9,7 +9,7 @@ __all__ = ['explain']
 from collections.abc import Callable
 from typing import Any
 
-from ..basics import InputError, NotApplicable
+from ..basics import InputError, NotApplicable, stage
 from ..engine import Engine
 from ..models import LatentModel
 from .ablations import usage
@@ -82,7 +82,8 @@ def explain(
             reasons[name] = "The model is not shown to beat a blind guess."
             continue
         try:
-            parts[name] = ask()
+            with stage(name):
+                parts[name] = ask()
         except NotApplicable as reason:
             reasons[name] = str(reason)
         except InputError:

@@ -148,8 +148,11 @@ def soft_thinker(backbone: str, steps: int = 64) -> LatentModel:
 
 @torch.inference_mode()
 def soft_answers(model: LatentModel, questions: list[str]) -> list[str]:
-    """What a `soft_thinker` writes, from one left-padded batch."""
-    embed, head, end = model.lm.get_input_embeddings(), model.lm.lm_head, model.format.end
+    """What a model writes after its soft tokens, from one left-padded batch.
+
+    As in `generate`, a row that has stopped stays in the batch, masked, until all have.
+    """
+    embed, head = model.lm.get_input_embeddings(), model.lm.lm_head
     rows = [torch.tensor(model.prompt_ids(question)) for question in questions]
     ids = nn.utils.rnn.pad_sequence(rows, True, -1, padding_side="left").to(model.device)
     cache, mask = _cache_argument(model, DynamicCache()), ids[:, :0]
@@ -161,12 +164,32 @@ def soft_answers(model: LatentModel, questions: list[str]) -> list[str]:
         where = {"attention_mask": mask, "position_ids": positions}
         return model.lm.base_model(inputs_embeds=x, **where, **cache)[0][:, -1:]
 
-    hidden = feed(embed(ids.clamp(min=0)), ids >= 0)
-    for _ in range(model.steps):
-        logits, top = head(hidden).topk(10)
-        hidden = feed(((logits / 0.6).softmax(-1)[..., None] * embed(top)).sum(-2))
+    ends, stops = ids.new_tensor(model.format.stops), ids.new_tensor(getattr(model.stop, "ids", ()))
+    logits = head(feed(embed(ids.clamp(min=0)), ids >= 0))
+    thinking = torch.ones_like(ids[:, :1], dtype=torch.bool)
+    for step in range(1, model.steps + 1):
+        best, top = logits.topk(10)
+        hidden = feed(((best / 0.6).softmax(-1)[..., None] * embed(top)).sum(-2), thinking)
+        if step < model.steps:
+            logits = head(hidden)
+            thinking = thinking & ~torch.isin(logits.argmax(-1), stops)
+        if not thinking.any():
+            break
     ids, written = ids.new_tensor([model.format.closing] * len(rows)), []
-    for _ in range(model.format.max_tokens):
-        written.append(ids := head(feed(embed(ids))).argmax(-1))
-    lines = ([*line, end] for line in torch.cat(written, 1).tolist())
-    return [model.tokenizer.decode(line[: line.index(end)]) for line in lines]
+    ended = torch.zeros_like(thinking)
+    while len(written) < model.format.max_tokens and not ended.all():
+        ids = head(feed(embed(ids))).argmax(-1)
+        ended |= torch.isin(ids, ends)
+        written.append(ids.masked_fill(ended, -1))
+    lines = torch.cat(written, 1).tolist()
+    return [model.tokenizer.decode([token for token in line if token >= 0]) for line in lines]
+
+
+def screened(model: LatentModel, questions: list[str], rows: int = 64) -> list[str]:
+    """`soft_answers` for any number of questions, in batches of like length."""
+    order = sorted(questions, key=lambda question: len(model.prompt_ids(question)))
+    replies: dict[str, str] = {}
+    for start in range(0, len(order), rows):
+        batch = order[start : start + rows]
+        replies.update(zip(batch, soft_answers(model, batch), strict=True))
+    return [replies[question] for question in questions]

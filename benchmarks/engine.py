@@ -2,6 +2,7 @@
 
     python benchmarks/engine.py [PART ...] [--share 0.5] [--questions test.jsonl]
 
+screening   128 questions on SmolLM2-360M, each in soft tokens to its own stop, against the baseline
 grids       three grids of patches on GPT-2, against the baseline
 soft        64 questions and 64 soft tokens on SmolLM2-360M, against the baseline
 store       a GPT-2 verdict with room for 20 clean rollouts, against unlimited room
@@ -11,14 +12,16 @@ fused       the fused GPT-2 block, against the model's own
 bfloat16    its gain in speed over float32, and how often it changes a win
 
 scit's times include packing its weights. The baseline's do not. The two take turns, and the
-fastest run of each counts.
+fastest run of each counts. Nothing is remembered from earlier runs.
 """
 
 import argparse
+import os
 import random
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -30,19 +33,22 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 import scit
+from scit.engine import read_answer
 from scit.engine.requests import entry_bytes
 from scit.models import LatentModel, backbones
 from scit.models.kernels import PackedLinear
 from scit.models.scratch import scratch_model
 from scit.pair_files import read_questions
 
+os.environ["SCIT_CACHE"] = "off"
 TRAINED = Path(__file__).parents[1] / "data" / "codi-gpt2-arithmetic"
 GRIDS = ("segments", "localization", "heads")
 
 cli = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 cli.add_argument("parts", nargs="*", metavar="PART", help="default: all")
 cli.add_argument("--share", type=float, default=1, help="of each part's pairs or questions")
-cli.add_argument("--questions", help="a file of questions for `soft`, such as GSM8K's test set")
+cli.add_argument("--questions", help="a file for `screening` and `soft`, such as SVAMP.json")
+cli.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="for those two")
 cli.add_argument("--repeats", type=int, default=2, help="turns each, against the baseline")
 cli.add_argument("--threads", type=int, default=torch.get_num_threads())
 cli.add_argument("--cpu-time", action="store_true", help="for a machine that is not idle")
@@ -141,13 +147,25 @@ def questions(count: int) -> list[str]:
 
 
 def soft() -> None:
-    model, asked = baseline.soft_thinker("HuggingFaceTB/SmolLM2-360M-Instruct"), questions(some(64))
+    model, asked = baseline.soft_thinker(options.model), questions(some(64))
     theirs, ours = in_turns(
         (baseline.with_onednn(model), baseline.soft_answers, asked),
         (model, lambda model: scit.Engine(model).answer(asked)),
     )
     same = sum(a == b for a, b in zip(theirs[0], ours[0], strict=True))
     show(f"Soft tokens, {len(asked)} questions", [beside(theirs, ours) | {"same reply": same}])
+
+
+def screening() -> None:
+    model, asked = scit.load(options.model, latent="soft", dtype="float32"), questions(some(128))
+    model = replace(model, format=replace(model.format, max_tokens=6))
+    theirs, ours = in_turns(
+        (baseline.with_onednn(model), baseline.screened, asked),
+        (model, lambda model: scit.Engine(model).answer(asked)),
+    )
+    said = [[read_answer(model, text, "0") for text in run[0]] for run in (theirs, ours)]
+    same = sum(a == b for a, b in zip(*said, strict=True))
+    show(f"Screening {len(asked)} questions", [beside(theirs, ours) | {"same answer": same}])
 
 
 def store() -> None:
@@ -211,7 +229,9 @@ def bfloat16() -> None:
 
 
 if __name__ == "__main__":
-    parts = {p.__name__: p for p in (grids, soft, store, candidates, llama, fused, bfloat16)}
+    parts = {
+        p.__name__: p for p in (screening, grids, soft, store, candidates, llama, fused, bfloat16)
+    }
     if unknown := set(options.parts) - parts.keys():
         cli.error(f"there is no part {unknown.pop()}; choose from {', '.join(parts)}")
     torch.set_num_threads(options.threads)

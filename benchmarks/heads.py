@@ -35,7 +35,7 @@ def timed(work: Callable[[], Any]) -> tuple[Any, float]:
 
 def compare(model: LatentModel, pairs: Sequence[Pair], carrier: Patch) -> pd.DataFrame:
     """One row for each number of heads that are confirmed exactly."""
-    engine, rows = Engine(model), []
+    engine, rows = Engine(model, remember=False), []
     rank_heads(engine, make_pairs("books", len(pairs), 1, model), carrier)  # pack the weights
     prompts = [text for pair in pairs for text in (pair.recipient, pair.source)]
     _, clean = timed(lambda: engine.states(prompts))

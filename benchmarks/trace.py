@@ -1,13 +1,13 @@
-"""A trace on GPT-2, against a plain batched scan that reruns the model for each site and variable.
+"""A trace, against a plain batched scan that reruns the model once for each site.
 
-python benchmarks/trace.py [all]
+python benchmarks/trace.py [MODEL TASK]
 
-The plain scan is written on the public transformers API. It keeps a K/V cache, runs all pairs in
-one batch, rolls the donors out once, and leaves out the pairs that do not count for a variable.
-Each of its runs costs the same for a given variable, so by default every site is run for one
-variable, in rotation, and the time is scaled up by the pairs left out. `all` runs them all.
+The plain scan is written on the public transformers API, with oneDNN weights as scit's are. It
+keeps a K/V cache, runs all pairs in one batch, rolls the donors out once, reads each reply for all
+variables, and leaves out the pairs that count for none.
 """
 
+import os
 import sys
 import time
 from functools import cache, partial
@@ -15,6 +15,7 @@ from inspect import signature
 from pathlib import Path
 from typing import Any
 
+import baseline
 import pandas as pd
 import torch
 from torch import Tensor
@@ -24,10 +25,11 @@ import scit
 from scit.engine import read_answer
 from scit.models import LatentModel
 from scit.pairs.support import unseen_problems
-from scit.questions.holding import counting, predictions
+from scit.questions.holding import counting
 from scit.questions.traces import SITE
 from scit.templates import Problem
 
+os.environ["SCIT_CACHE"] = "off"
 MODEL, TASK, N = Path(__file__).parents[1] / "data" / "codi-gpt2-arithmetic", "balls", 24
 
 
@@ -85,47 +87,39 @@ def patched(problems: list[Problem], donors: Rollout, rows: list[int], site: Any
 
 
 @torch.no_grad()
-def main(everything: bool) -> None:
-    model = scit.load(MODEL, device="cpu")
-    scit.trace(model, TASK, 2, seed=1, latents=[1], details=False)  # compiles the kernels
+def main(name: str | Path = MODEL, task: str = TASK) -> None:
+    model = scit.load(name, device="cpu")
+    scit.trace(model, task, 2, seed=1, latents=[1], details=False)  # compiles the kernels
     began = time.perf_counter()
-    traced = scit.trace(model, TASK, N, details=False)
+    traced = scit.trace(model, task, N, solved=False, details=False)
     ours, pairs = time.perf_counter() - began, traced.pairs
 
-    known = {problem.prompt: problem for problem in unseen_problems(TASK, len(pairs), 0, model)}
-    recipients, sources = (
-        [known[text] for text in pairs[side]] for side in ("recipient", "source")
-    )
+    known = {problem.prompt: problem for problem in unseen_problems(task, 4 * len(pairs), 0, model)}
+    recipients = [known[text] for text in pairs["recipient"]]
+    rows = list(pairs.index[counting(pairs).any(axis=1)])
+    sites = traced.table.query("n > 0")[SITE].drop_duplicates()
+    plain_model = baseline.with_onednn(model)
     began = time.perf_counter()
-    donors = Rollout(model, sources)
+    donors = Rollout(plain_model, [known[text] for text in pairs["source"]])
     for _ in range(model.steps):
         donors.think()
-    once, began = time.perf_counter() - began, time.perf_counter()
+    replies = {site.Index: patched(recipients, donors, rows, site) for site in sites.itertuples()}
+    plain = time.perf_counter() - began
 
-    counts, cells = counting(pairs), traced.table.query("n > 0")
     read = cache(partial(read_answer, model, expected=recipients[0].answer))
-    place = cells.groupby(SITE, dropna=False, sort=False)
-    turn = place.cumcount() == place.ngroup() % place["n"].transform("size")
-    timed, rates, same = cells if everything else cells[turn], [], list[bool]()
-    scanned = traced.rows.query("table == 'sites'")
-    for cell in timed.itertuples():
-        rows = list(pairs.index[counts[cell.variable]])
-        replies = patched(recipients, donors, rows, cell)
-        said = pd.Series([read(text) for text in replies], rows)
-        own = scanned.merge(timed.loc[[cell.Index], SITE]).set_index("pair")["answer"]
-        same += list(own[rows].fillna("") == said.fillna(""))
-        hits = said == predictions(pairs)[cell.variable][rows]
-        rates.append(hits[~pairs["chooses"][rows]].mean())
-    whole, part = (table["variable"].map(counts.sum()).sum() for table in (cells, timed))
-    plain = once + (time.perf_counter() - began) * whole / part
-
-    gap = (timed["rate"] - rates).abs().max()
-    assert sum(same) >= 0.99 * len(same), "Near ties aside, the two must give the same answers."
-    print(f"{model.name}, {len(pairs)} pairs, {place.ngroups} sites, {counts.shape[1]} variables")
-    print(f"plain scan {plain:.0f} s ({len(timed)} of {len(cells)} runs timed)")
-    print(f"{sum(same)} of {len(same)} answers are the same; rates differ by at most {gap:.2f}")
+    scanned, same = traced.rows.query("table == 'sites'"), list[bool]()
+    for index, texts in replies.items():
+        own = scanned.merge(sites.loc[[index]]).set_index("pair")["answer"].fillna("")
+        said = pd.Series([read(text) or "" for text in texts], rows)
+        both = own.index.intersection(said.index)
+        same += list(own[both] == said[both])
+    assert sum(same) >= 0.99 * len(same) > 0, "Near ties aside, the two must give the same answers."
+    print(
+        f"{model.name}, {len(pairs)} pairs, {len(sites)} sites: the plain scan takes {plain:.1f} s"
+    )
+    print(f"{sum(same)} of {len(same)} answers are the same")
     print(f"scit.trace {ours:.1f} s: {plain / ours:.1f}x")
 
 
 if __name__ == "__main__":
-    main("all" in sys.argv[1:])
+    main(*sys.argv[1:])

@@ -8,6 +8,7 @@ python benchmarks/verdict.py [quick] [known] [growth] [features] [large] [--shar
 import argparse
 import json
 import multiprocessing
+import os
 import random
 import resource
 import statistics
@@ -27,6 +28,7 @@ import scit
 from scit.solution_graphs import graph_pairs
 from scit.stats import bootstrap
 
+os.environ["SCIT_CACHE"] = "off"  # for the commands that this starts, too
 POOLED = "balls+books+coins"
 NINE = [scit.Patch(None, s, c) for s in ("latent", "prompt", "full") for c in ("k", "v", "kv")]
 

@@ -388,6 +388,3 @@ def rebuild(
     for row, fed in enumerate(vectors):
         thinking.put(row, thinking.prompt_lengths[row], fed.detach())
     return thinking.finish()
-
-# %% ../../nbs/03_models/26_tapes.ipynb #allocator
-_ = torch.empty(2**25 - 2**14, dtype=torch.uint8, device="cpu").shape

@@ -23,6 +23,7 @@ from ..accuracy import answers
 from ..basics import InputError, holding, own_files, progress, replacing, versions, writing
 from ..checkpoints import choose_device
 from ..checkpoints.folders import save
+from ..engine import Engine
 from ..models import LatentModel
 from ..models.backbones import Backbone
 from ..models.rollout import rollout
@@ -221,7 +222,8 @@ def _report_spread(run: _Run) -> None:
 
 # %% ../../nbs/08_training/20_training.ipynb #keep
 def _accuracy(run: _Run, done: int) -> float:
-    return float(answers(_snapshot(run, done), run.held_out)["correct"].mean())
+    engine = Engine(_snapshot(run, done), remember=False)  # these weights will not come again
+    return float(answers(engine, run.held_out)["correct"].mean())
 
 
 def _keep(run: _Run, done: int, folder: Path, accuracy: float) -> None:

@@ -1,5 +1,5 @@
-# Usage and trace against a known truth: thirteen kinds of wired model, three seeds each.
+# Usage and trace against a known truth: thirteen kinds of wired model and a trained one, three seeds each.
 notebook: wired
-parameters: {kinds: null, n: 256}
+parameters: {kinds: null, trained: true, n: 256}
 axes:
   seed: [0, 1, 2]

@@ -96,7 +96,7 @@ def _draw_strand(ax: Axes, strand: Strand, places: NDArray[Any], top: float) -> 
     lane = lanes[before] + np.diff(lanes)[before] * moved**2 * (3 - 2 * moved)
     upper = top + lane * _LANE + strand.top * _RIBBON
     lower = top + lane * _LANE + strand.bottom * _RIBBON
-    ax.fill_between(x, upper, lower, color=COLOURS[strand.route], linewidth=0.2, zorder=3)
+    ax.fill_between(x, upper, lower, color=COLOURS[strand.route], linewidth=0.45, zorder=3)
 
 
 def _draw_lanes(ax: Axes, top: float, looped: bool) -> None:
@@ -129,7 +129,7 @@ def _draw_path(
     for strand in strands(shares, lanes):
         _draw_strand(ax, strand, places, top)
 
-    if not pd.isna(line["handed_over"]):
+    if timeline is not None and not pd.isna(line["handed_over"]):
         point = lanes.index.tolist().index(line["handed_over"])
         held = lanes.to_numpy()[point]
         lane = int(held.argmax())
@@ -281,9 +281,9 @@ def prompt_figure(marked: Sequence[Piece], table: pd.DataFrame) -> Figure:
                 _highlight(ax, x, y, width, routes[name])
             if name and name != labelled:
                 ink = _INKS.get(routes[name], GREY)
-                _write(
-                    ax, x + width / 2, y - 0.17, name, 6.5, ha="center", color=ink, weight="bold"
-                )
+                reach = 0.032 * len(name)  # so that the label stays inside the figure
+                middle = min(max(x + width / 2, reach), _WIDTH - reach)
+                _write(ax, middle, y - 0.17, name, 6.5, ha="center", color=ink, weight="bold")
                 labelled = name
             x += width
 

@@ -197,8 +197,8 @@ def routes(
     rows, clock = _measure(sample.engine, drawn, timeline)
     floor = _floor(drawn.pairs)
     tables = route_tables(rows, drawn.lines, floor, clock)
-    if supplies.left_out:
-        tables["left_out"] = reason_table(supplies.left_out)
+    if supplies.fates.keys() - {"kept"}:
+        tables["left_out"] = reason_table(supplies.fates)
 
     accuracy = sample.accuracy
     texts = [(pair.recipient, pair.source) for pair in drawn.pairs]

@@ -7,7 +7,7 @@ __all__ = ['Supplies', 'reason_table', 'supplies_of']
 
 # %% ../../nbs/07_questions/27_route_inputs.ipynb #imports
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass, field
 from itertools import chain, tee
@@ -28,7 +28,7 @@ class Supplies:
     names: list[str] = field(default_factory=list)
     pairs: dict[str, Iterator[Pair]] = field(default_factory=dict)
     obstacles: dict[str, str] = field(default_factory=dict)
-    left_out: Counter[str] = field(default_factory=Counter)
+    fates: Counter[str] = field(default_factory=Counter)
 
     def add(self, name: str, pairs: Iterable[Pair]) -> bool:
         """List an input, if it has a pair. Returns whether it has."""
@@ -45,10 +45,12 @@ class Supplies:
         self.obstacles[name] = obstacle
 
 
-def reason_table(left_out: Mapping[str, int]) -> pd.DataFrame:
+def reason_table(fates: Counter[str]) -> pd.DataFrame:
     """The reasons why a benchmark's inputs had no pair, the commonest first."""
-    table = pd.DataFrame(Counter(left_out).most_common(), columns=["reason", "inputs"])
-    return table.assign(meaning=table["reason"].map(INPUT_REASONS))
+    table = pd.DataFrame(fates.most_common(), columns=["reason", "inputs"])
+    table["share"] = table["inputs"] / fates.total()
+    table["meaning"] = table["reason"].map(INPUT_REASONS)
+    return table[table["reason"] != "kept"].reset_index(drop=True)
 
 # %% ../../nbs/07_questions/27_route_inputs.ipynb #task
 def _of_tasks(sample: Sample) -> Supplies:
@@ -90,14 +92,14 @@ def _of_problems(sample: Sample) -> Supplies:
     def edited() -> Iterator[list[Input]]:
         for problem in sample.problems():
             inputs = input_pairs(problem, sample.seed, sample.model)
-            supplies.left_out.update(one.reason for one in inputs if not one.pair)
+            supplies.fates.update(one.reason for one in inputs)
             yield inputs
 
     once = tee(edited(), 1)[0]  # Every pool reads the same problems, which are edited only once.
     for name in _POOLS:
         supplies.add(name, _in_pool(copy(once), name))
     if not supplies.names:
-        worst = reason_table(supplies.left_out)["meaning"][0]
+        worst = reason_table(supplies.fates)["meaning"][0]
         raise NotApplicable(
             f"No input of {sample.subject.name} can be changed with a verified answer. The "
             f"commonest reason: {worst} Give problems with their steps, or pairs of your own."
@@ -122,7 +124,9 @@ def _of_pairs(sample: Sample) -> Supplies:
     supplies = Supplies()
     for name, own in pools.items():
         aligned = [pair for pair in own if is_aligned(pair)]
-        supplies.left_out += Counter({"unequal lengths": len(own) - len(aligned)})
+        supplies.fates += Counter(
+            {"kept": len(aligned), "unequal lengths": len(own) - len(aligned)}
+        )
         if own and not supplies.add(name, aligned):
             supplies.add_without_pairs(name, "length")
     return supplies

@@ -74,8 +74,8 @@ def _left_out(tables: Mapping[str, pd.DataFrame]) -> list[Sentence]:
     if "left_out" not in tables:
         return []
     table = tables["left_out"]
-    text = f"{table['inputs'].sum():,} inputs of the problems that were looked at have no pair. "
-    text += f"The commonest reason, for {table['inputs'][0]:,}: {table['meaning'][0]}"
+    text = f"Of the inputs that were looked at, {table['share'].sum():.0%} have no pair. "
+    text += f"The commonest reason, for {table['share'][0]:.0%}: {table['meaning'][0]}"
     return [Sentence(text, "routes_left_out")]
 
 
@@ -147,8 +147,9 @@ class Routes(Result):
     def table(self) -> pd.DataFrame:
         """A row for each input: its route, its hand-over, and its shares with their intervals."""
         table = self.tables["routes"]
-        named = table["route"].astype(object)
-        return table.assign(route=named.where(named.notna(), None))
+        words = table[["route", "reason"]].astype(object)
+        words = words.where(words.notna(), None)  # however a file has stored what is missing
+        return table.assign(route=words["route"], reason=words["reason"])
 
     @property
     def routes(self) -> dict[str, str | None]:

@@ -167,9 +167,10 @@ COLUMNS = (
 
 def route_table(lines: Sequence[Mapping[str, Any]], whole_steps: bool = True) -> pd.DataFrame:
     """The inputs' lines as one table, whose columns are the same whatever the lines lack."""
-    table = pd.DataFrame(lines, columns=list(COLUMNS))
+    defaults = {"n": 0, "tried": 0, "borderline": False}
+    table = pd.DataFrame([{**defaults, **line} for line in lines], columns=list(COLUMNS))
     types: dict[str, Any] = dict.fromkeys(COLUMNS, float)
-    types |= dict.fromkeys(("input", "route", "reason"), "str")
+    types |= dict.fromkeys(("input", "route", "reason"), object)
     types |= {f"handed_over{end}": "Int64" if whole_steps else float for end in _ENDS}
     types |= {"n": int, "tried": int, "pairs_needed": "Int64", "borderline": bool}
-    return table.fillna({"n": 0, "tried": 0, "borderline": False}).astype(types)
+    return table.astype(types)

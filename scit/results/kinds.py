@@ -31,6 +31,7 @@ KINDS = {
         "scit.questions.route_results:Routes",
         "scit.questions.route_results:exhibits",
         writes="routes sets timeline left_out routes_*",
+        table="route_calls",
     ),
     "verdict": Kind(
         "scit.questions.verdicts:Verdict",

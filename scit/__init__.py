@@ -30,6 +30,7 @@ _HOMES = {
     "routes": "questions.route_design",
     "trace": "questions.tracing",
     "explain": "questions.explaining",
+    "transcripts": "study.transcripts",
     "close_up": "questions.closeups",
     "record": "engine",
     "Case": "engine",

@@ -1,17 +1,21 @@
 """Written reasoning, thinking models, and models that are code."""
 
 import json
+import random
 from dataclasses import replace
 
 import pytest
 import torch
 from tiny_checkpoints import END, byte_tokenizer, tiny_config
+from tokenizers import decoders
 from transformers import AutoModelForCausalLM
 
 import scit
 from scit import Case, Engine, InputError, Patch
 from scit.models.steps import OnToken
 from scit.models.thoughts import likeliest_tokens, mentions, pieces_of
+from scit.training.wired import mix, mix_chain
+from scit.training.writers import wire_writer
 
 QUESTIONS = ["What is 12 plus 7?", "What is 31 plus 5?", "And 2 less 1?"]
 TURNS = (
@@ -206,3 +210,44 @@ def test_a_stored_backbone_name_imports_nothing(tmp_path, monkeypatch):
     with pytest.raises(InputError):
         scit.load("adapter")
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_file_s_reasoning_is_read_and_a_result_shows_it_as_text(tmp_path):
+    words = ["so", "then", "next", "now"]
+    problems = [mix_chain.sample(random.Random(seed)) for seed in range(24)]
+    lines = [
+        {
+            "question": p.prompt,
+            "answer": mix(i % 4, p.values["e"]),
+            "reasoning": f". . {words[i % 4]} .",
+        }
+        for i, p in enumerate(problems)
+    ]
+    (tmp_path / "given.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    used = scit.usage(wire_writer("synonyms"), tmp_path / "given.jsonl", steps=False)
+
+    assert used.table["rate"][0] == 1  # Only the given words lead to these answers.
+    given = {line["question"]: line["reasoning"] for line in lines}
+    assert list(used.pairs["thought_recipient"]) == list(used.pairs["recipient"].map(given))
+    assert "24 of the 24 was given" in " ".join(used.explain())
+
+    scit.save_result(used, tmp_path / "out")
+    again = scit.read_result(tmp_path / "out")
+    assert repr(again.chains(3)) == repr(used.chains(3))
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert 'class="thought"' in page and "fed-back" not in page.lower()
+
+
+def test_the_timeline_pauses_each_rollout_at_its_own_sentences():
+    """Sentences end at the digit 0, so they fall differently in every problem."""
+    model = wire_writer("reads")
+    model.tokenizer.decoder = decoders.Replace("0", "0! ")
+    routed = scit.routes(model, mix_chain, n=24)
+    assert routed.counted_in == "sentence" and routed.routes["d"] == "feedback"
+
+    rows = routed.rows.query("input == 'd' and swap == 'prompt' and at == 2 and not reverse")
+    texts = routed.pairs.set_index("pair").loc[rows["pair"], "thought_recipient"]
+    before_d_is_read = texts.str.startswith("0").to_numpy()
+    assert 0 < before_d_is_read.sum() < len(rows)
+    assert (rows["moved"] == 1).tolist() == before_d_is_read.tolist()
+    assert "«handed over»" in repr(routed.chains())

@@ -237,6 +237,11 @@ class Engine:
     def backbone(self) -> Backbone:
         return self._fresh().store.backbone
 
+    def with_model(self, model: LatentModel) -> "Engine":
+        """An engine of the same sizes for another model."""
+        memory, batch_size, store_bytes, disk_bytes = self._sizes
+        return Engine(model, batch_size, store_bytes, memory=memory, disk_bytes=disk_bytes)
+
     def interchange(
         self, pairs: Sequence[Pair], patches: Sequence[Patch], decode: bool = False
     ) -> pd.DataFrame:

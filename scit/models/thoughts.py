@@ -20,7 +20,8 @@ from torch import Tensor
 
 from . import LatentModel
 from .rollout import State
-from ..pairs.answers import canonical, number, read_reply
+from ..pairs.answers import canonical, read_reply
+from ..pairs.spelling import number
 
 # %% ../../nbs/03_models/27_thoughts.ipynb #nearest
 def _nearest(model: LatentModel, latents: Tensor, count: int) -> Tensor:
@@ -116,7 +117,8 @@ def stated_at(pieces: Sequence[str], answer: str | None, question: str) -> int |
 class Thought:
     """One rollout's text, or its likeliest tokens, and the answer that followed."""
 
-    pieces: tuple[str, ...]  # one for each step
+    tokens: tuple[int, ...]  # one for each step
+    pieces: tuple[str, ...]  # the text that each adds
     answer: str | None  # the model's own
     stated: int | None  # the step at which the text begins to state that answer
     cut_off: bool  # by the limit on steps
@@ -124,6 +126,11 @@ class Thought:
     @property
     def text(self) -> str:
         return "".join(self.pieces)
+
+    @property
+    def starts(self) -> list[int]:
+        """The step at which each sentence begins, and then the step after the last."""
+        return [1, *(end + 1 for end in sentence_ends(self.pieces))]
 
 
 def read_thoughts(model: LatentModel, state: State, replies: Sequence[str]) -> list[Thought]:
@@ -133,11 +140,11 @@ def read_thoughts(model: LatentModel, state: State, replies: Sequence[str]) -> l
     tokens, ends = likeliest_tokens(model, fed), getattr(model.stop, "ids", None)
     thoughts, start = [], 0
     for stop, question, reply in zip(stops, state.questions, replies, strict=True):
-        pieces = pieces_of(model.tokenizer, tokens[start : start + stop])
-        cut_off = ends is not None and stop == model.steps and tokens[start + stop] not in ends
+        own = tuple(tokens[start : start + stop])
+        pieces = tuple(pieces_of(model.tokenizer, own))
         answer = final_answer(model, reply)
-        thoughts.append(
-            Thought(tuple(pieces), answer, stated_at(pieces, answer, question), cut_off)
-        )
+        stated = stated_at(pieces, answer, question)
+        cut_off = ends is not None and stop == model.steps and tokens[start + stop] not in ends
+        thoughts.append(Thought(own, pieces, answer, stated, cut_off))
         start += stop + 1
     return thoughts

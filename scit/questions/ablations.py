@@ -23,6 +23,7 @@ from ..engine.summaries import Design, ask
 from ..models import LatentModel
 from ..patching import CLEAN, Patch
 from .closeups import close_up
+from .edits import edited_replies
 from scit.questions.needs import (
     REPLACEMENTS,
     TARGETS,
@@ -36,6 +37,7 @@ from ..stats import mean_interval
 from ..study.sample import Sample, Trial, best_guess, sample_of
 from ..study.spread import latent_spread
 from ..study.subjects import Asked, default_task
+from ..study.transcripts import with_thoughts
 
 # %% ../../nbs/07_questions/14_ablations.ipynb #patches
 def _writing(replacement: str, seed: int) -> dict[str, Any]:
@@ -143,6 +145,8 @@ def _tables(rows: pd.DataFrame, guess: float) -> dict[str, pd.DataFrame]:
         "replacements": replacement_table(rows[rows["table"] == "replacements"], guess),
         "counts": drops(pd.concat(counts), clean, ["latents"], guess),
     }
+    if "edit" in rows:
+        tables["edits"] = drops(rows[rows["table"] == "edits"], clean, ["edit"], guess)
     if len(steps):
         tables["steps"] = drops(steps, clean, ["target", "replacement", "latent", "through"], guess)
     return tables
@@ -166,6 +170,16 @@ def _spread(engine: Engine, prompts: Sequence[str]) -> float | None:
         stops.append(state.stops)
     found = latent_spread(pad_sequence(latents, batch_first=True), torch.cat(stops))
     return None if math.isnan(found) else round(found, 4)
+
+# %% ../../nbs/07_questions/14_ablations.ipynb #written
+def _with_edits(rows: pd.DataFrame, edited: pd.DataFrame) -> pd.DataFrame:
+    borrowed = rows.eval("table == 'replacements' and target == 'h' and replacement == 'donor'")
+    other = edited[edited["edit"] == "other"].set_index("pair").loc[rows.loc[borrowed, "pair"]]
+    rows = rows.copy()
+    for column in ("stop", "text", "answer"):
+        rows.loc[borrowed, column] = other[column].to_numpy()
+    edited = edited.assign(table="edits", target="text", replacement=edited["edit"])
+    return pd.concat([rows, edited.assign(latent=0, through=0)], ignore_index=True)
 
 # %% ../../nbs/07_questions/14_ablations.ipynb #usage
 def usage(
@@ -191,6 +205,7 @@ def usage(
     sample = sample_of(
         engine, default_task(engine.model, "usage") if task is None else task, n, seed
     )
+    engine = sample.engine
     check_trials(sample)
     problems = list(islice(sample.problems(), sample.n))
     trials = with_donors(problems, (len(sample.model.prompt_ids(p.prompt)) for p in problems))
@@ -199,6 +214,8 @@ def usage(
     longest = max(int(engine.stops(trials).max()), 1)
 
     rows = ask(engine, dict(enumerate(trials)), usage_design(longest, steps, sample.seed))
+    if sample.model.thinks_in == "text":
+        rows = _with_edits(rows, edited_replies(engine, trials))
     rows["correct"] = rows["answer"] == rows["pair"].map(pairs["answer_recipient"])
     tables = _tables(rows, guess)
     if steps:
@@ -210,4 +227,5 @@ def usage(
     about["quick"] = not steps
     about["latent_spread"] = _spread(engine, [problem.prompt for problem in problems[:32]])
     needs, reason = judge_needs(tables["replacements"], guess)
-    return Usage(needs, reason, guess, rows=rows, pairs=pairs, tables=tables, about=about)
+    used = Usage(needs, reason, guess, rows=rows, pairs=pairs, tables=tables, about=about)
+    return with_thoughts(used, sample)

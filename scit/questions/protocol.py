@@ -32,6 +32,7 @@ from ..study.gate import MIN_PAIRS, Check, Thresholds, at_chance, chance_of
 from ..study.result import Provenance, pair_table
 from ..study.sample import FIRST_LOOK, Sample, best_guess, sample_of
 from ..study.subjects import Asked
+from ..study.transcripts import with_thoughts
 
 # %% ../../nbs/07_questions/40_protocol.ipynb #measured
 def _measured(
@@ -267,7 +268,8 @@ def _finished(record: _Record, verdict: Verdict, settings: dict[str, Any], full:
     first = pairs[min(pairs)]
     example = {"recipient": first.recipient, "source": first.source, "candidates": first.candidates}
     table = pair_table(pairs.values(), list(pairs))
-    return replace(verdict, rows=rows, pairs=table, about=about, example=example)
+    verdict = replace(verdict, rows=rows, pairs=table, about=about, example=example)
+    return with_thoughts(verdict, sample)
 
 # %% ../../nbs/07_questions/40_protocol.ipynb #diagnose
 def diagnose(

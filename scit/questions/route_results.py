@@ -25,6 +25,7 @@ from .route_words import LOOP_TERMS, TERMS, account, evidence, gaps, short_table
 from .timeline import Clock, in_loops
 from ..study.request import next_command
 from ..study.result import Rate, Result, Sentence, Summary, sample_notes
+from ..study.vocabulary import reword
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -169,7 +170,7 @@ class Routes(Result):
         return Clock(self.counted_in, sorted(set(self.tables["timeline"]["at"])))
 
     def summary(self) -> Summary:
-        return _summary(self)
+        return _summary(self).worded(self.vocabulary)
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"inputs": _records(self.table)}
@@ -199,7 +200,9 @@ class Routes(Result):
         """Each input's path from the prompt to the answer, with its shares beside it."""
         from scit.plots.route_figures import route_figure  # Reading needs no matplotlib.
 
-        return route_figure(self.table, self.tables.get("timeline"), self.clock)
+        figure = route_figure(self.table, self.tables.get("timeline"), self.clock)
+        reword(figure, self.vocabulary, inside=True)
+        return figure
 
     def prompt_figure(self, pair: int | None = None) -> "Figure":
         """The first prompt of a pair, with each input that was changed in it coloured by its route.

@@ -284,7 +284,7 @@ class Trace(Result):
         tone = "latent" if len(main_findings(self.table)) else "none"
         return Summary(
             headline, answer, details, _caveats(self), *_advice(self), _short(self), _TERMS, tone
-        )
+        ).worded(self.vocabulary)
 
     def line(self) -> dict[str, Any]:
         """One flat row, for a table of many results."""

@@ -37,6 +37,7 @@ from ..study.gate import MIN_PAIRS, Thresholds, rescaled
 from ..study.result import Provenance
 from ..study.sample import Sample, Trial, sample_of
 from ..study.subjects import Asked, default_task
+from ..study.transcripts import with_thoughts
 
 # %% ../../nbs/07_questions/62_tracing.ipynb #site-patch
 def site_patch(site: str, latent: int | None = None, field: str | None = None) -> Patch:
@@ -313,6 +314,7 @@ def trace(
     sample = sample_of(
         engine, default_task(engine.model, "trace") if task is None else task, n, seed
     )
+    engine = sample.engine
     check_trials(sample)
     _check_latents(engine.model, latents)
     supply = supply_of(sample)
@@ -338,4 +340,4 @@ def trace(
         tables |= _learnt_tables(engine, supply, trials, traced, subspaces)
     if details and traced.pairs is not None:
         tables |= _close_tables(engine, trials, traced.pairs)
-    return replace(traced, tables=tables)
+    return with_thoughts(replace(traced, tables=tables), sample)

@@ -60,7 +60,7 @@ class Verdict(Call, Result):
             vars(self).update(no_call_reason=reason(self, self.about)[1], remedy=remedy)
 
     def summary(self) -> Summary:
-        return summarise(self, self.about)
+        return summarise(self, self.about).worded(self.vocabulary)
 
     def digest(self) -> "Digest":
         assert self.rows is not None

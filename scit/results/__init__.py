@@ -120,7 +120,7 @@ def refusal(out: Path, what: str) -> InputError:
 def _may_write(out: Path, about: Mapping[str, Any], kind: str) -> list[str]:
     """The files of every result, and those now in `out` that this one might replace."""
     settings = about.get("request", {}).get("settings", about)
-    stems = KINDS[kind].writes.split()
+    stems = [*KINDS[kind].writes.split(), "thoughts"]
     if settings.get("full") or settings.get("experiments"):
         stems += [*EXPERIMENTS, *(name.strip("<>") for name in settings.get("experiments") or ())]
     names = [f"{kind}.json", SCORES, PAIRS, REPORT]

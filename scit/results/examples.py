@@ -6,12 +6,12 @@
 __all__ = ['Pieces', 'MAX_EXAMPLES', 'MAX_CHARACTERS', 'marked', 'chosen', 'Browser', 'browser']
 
 # %% ../../nbs/09_results/28_examples.ipynb #imports
-import difflib
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import pandas as pd
+
+from ..study.chains import Chains, differences, runs_of
 
 # %% ../../nbs/09_results/28_examples.ipynb #marked
 Pieces = list[tuple[str, bool]]
@@ -19,14 +19,10 @@ Pieces = list[tuple[str, bool]]
 
 def marked(first: str, second: str) -> tuple[Pieces, Pieces]:
     """Each text in pieces, with whether the piece differs from the other text."""
-    mine, theirs = (re.findall(r"\w+|\W+", text) for text in (first, second))
-    matcher = difflib.SequenceMatcher(None, mine, theirs)
-    if matcher.ratio() < 0.7:
-        return [(first, False)], [(second, False)]
-    steps = matcher.get_opcodes()
+    mine, theirs = differences(first, second, alike=0.5)
     return (
-        [("".join(mine[start:end]), kind != "equal") for kind, start, end, _, _ in steps],
-        [("".join(theirs[start:end]), kind != "equal") for kind, _, _, start, end in steps],
+        [(run.text, run.differs) for run in runs_of([first], mine, {})],
+        [(run.text, run.differs) for run in runs_of([second], theirs, {})],
     )
 
 # %% ../../nbs/09_results/28_examples.ipynb #chosen
@@ -66,13 +62,21 @@ class Browser(NamedTuple):
 
 
 def browser(
-    pairs: pd.DataFrame, examples: pd.DataFrame, headings: tuple[str, str], unit: str = "pair"
+    pairs: pd.DataFrame,
+    examples: pd.DataFrame,
+    headings: tuple[str, str],
+    unit: str = "pair",
+    chains: Callable[[int], Chains] | None = None,
 ) -> Browser:
-    """A browser of `examples`. `headings` go above the prompts `recipient` and `source`."""
+    """A browser of `examples`. `headings` go above the prompts `recipient` and `source`.
+
+    `chains` gives a pair's two rollouts, where they can be read.
+    """
     counts = examples.groupby("patch", sort=False)["hit"].agg(["sum", "size"])
     total = examples["pair"].nunique()
     examples = examples[examples["pair"].isin(pairs["pair"])]
     size = pairs.head(50).map(lambda text: len(_cut(text, 3000))).sum(axis=1).mean()
+    size += pairs.head(50).filter(like="thought_").map(len).sum(axis=1).mean()  # shown whole
     room = int(MAX_CHARACTERS / (size + 170 * len(counts)))
     shown = chosen(examples, max(min(MAX_EXAMPLES, room), 10))
     rows: dict[int, list[Any]] = {pair: [] for pair in shown}
@@ -82,6 +86,8 @@ def browser(
         rows[pair].append((numbers[patch], patch, *(_cut(text, 200) for text in answers), hit))
     listed: Any = pairs[pairs["pair"].isin(shown)].to_dict("records")
     cards = [_card(pair, rows[pair["pair"]], headings) for pair in listed]
+    for card in cards:
+        card["chains"] = chains(card["pair"]) if chains else None
     patches = list(zip(counts.index, counts["sum"], counts["size"], strict=True))
     return Browser(unit.capitalize(), _note(unit, len(shown), len(pairs), total), patches, cards)
 

@@ -25,7 +25,7 @@ KINDS = {
     "usage": Kind(
         "scit.questions.needs:Usage",
         "scit.plots.mechanism:exhibits",
-        writes="needs replacements counts steps influence closeup_*",
+        writes="needs replacements edits counts steps influence closeup_*",
     ),
     "routes": Kind(
         "scit.questions.route_results:Routes",

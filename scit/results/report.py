@@ -19,6 +19,7 @@ from .pages import Report, Section, figure_stem, render_page
 from ..study.request import QUESTIONS, Request, command_for
 from ..study.result import Result
 from ..study.style import Exhibit
+from ..study.vocabulary import Vocabulary, reword
 from ..table_files import table_path
 
 # %% ../../nbs/09_results/35_report.ipynb #subject
@@ -105,7 +106,9 @@ def _sections(result: Result, exhibits: Sequence[Exhibit]) -> list[Section]:
     examples = result.examples()
     if len(examples) and result.pairs is not None:
         headings = "The problem that is run", "The other problem"
-        view = browser(result.pairs, examples, headings, result.unit)
+        examples = examples.assign(patch=examples["patch"].map(result.vocabulary))
+        chains = result.chains if "thoughts" in result.tables else None
+        view = browser(result.pairs, examples, headings, result.unit, chains)
         sections["examples"] = sections["examples"]._replace(examples=view)
     return [section for section in sections.values() if section.groups or section.examples]
 
@@ -127,6 +130,12 @@ def _part_exhibit(name: str, part: Report) -> Exhibit:
         texts={},
     )
 
+# %% ../../nbs/09_results/35_report.ipynb #worded
+def _worded(exhibit: Exhibit, say: Vocabulary) -> Exhibit:
+    if exhibit.figure:
+        reword(exhibit.figure, say)
+    return exhibit._replace(title=say(exhibit.title), caption=say(exhibit.caption))
+
 # %% ../../nbs/09_results/35_report.ipynb #report
 def _linked(exhibit: Exhibit, result: Result) -> Exhibit:
     saved = [name for name, table in result.tables.items() if table is exhibit.table]
@@ -144,9 +153,10 @@ def _titled(reasons: Mapping[str, str]) -> dict[str, str]:
 def report_of(result: Result) -> Report:
     """What goes on the page of a result."""
     drawn = resolve_name(KINDS[result.kind].exhibits)(result)
-    picture, *exhibits = (_linked(exhibit, result) for exhibit in drawn)
+    picture, *exhibits = (_worded(_linked(one, result), result.vocabulary) for one in drawn)
     parts = {name: report_of(part) for name, part in result.parts().items()}
     exhibits += [_part_exhibit(name, part) for name, part in parts.items()]
+    kinds = [part.kind for part in result.parts().values()]
     return Report(
         _subject(result),
         result.summary(),
@@ -154,7 +164,7 @@ def report_of(result: Result) -> Report:
         _sections(result, exhibits),
         failed=_titled(result.about.get("failed", {})),
         not_run=_titled(result.not_run()),
-        terms=figure_terms(*(part.kind for part in result.parts().values()), result.kind),
+        terms=result.vocabulary.terms(figure_terms(*kinds, result.kind)),
         settings=_settings(result.about),
         parts=parts,
     )

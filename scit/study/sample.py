@@ -22,6 +22,7 @@ from ..basics import InputError, NotApplicable
 from ..engine import Engine, as_engine, read_answer
 from ..engine.requests import check_sweep
 from ..models import LatentModel, Settled
+from ..models.rewriting import reasoning_ids, with_reasoning
 from ..pairs import MAX_PAIRS, Pair, Source, complete, draw_pairs, outside_support
 from ..pairs import sample as shuffled
 from ..pairs.answers import blind_guess, same_answer
@@ -395,6 +396,33 @@ def _provenance(sample: Sample, request: Request, texts: object) -> Provenance:
         about["sample_accuracy"] = sample.accuracy.to_dict()
     return about
 
+# %% ../../nbs/05_study/25_sample.ipynb #reading
+def _given_reasoning(subject: Subject) -> dict[str, str]:
+    sources = [pair.get(name) for pair in subject.pairs for name in pair.names]
+    texts = [(source.text, source.reasoning) for source in sources]
+    texts += [(problem.prompt, problem.reasoning) for problem in subject.problems]
+    given: dict[str, str] = {}
+    for question, reasoning in texts:
+        if reasoning.strip() and given.setdefault(question, reasoning) != reasoning:
+            raise InputError(
+                f"The question {question[:60]!r} comes with two texts of reasoning. Keep one, or "
+                "put them in separate files."
+            )
+    return given
+
+
+def _reading(engine: Engine, subject: Subject) -> Engine:
+    """An engine whose model reads the subject's reasoning, if there is any for it to read."""
+    model = engine.model
+    given = _given_reasoning(subject) if model.thinks_in == "text" else {}
+    if not given:
+        return engine
+    longest = max(len(model.prompt_ids(question)) for question in given)
+    room = model.context - longest - len(model.lead_ids()) - 2 * model.format.max_tokens
+    limited = "steps" in model.loaded_with.get("options", {})
+    tokens = {question: reasoning_ids(model, text) for question, text in given.items()}
+    return engine.with_model(with_reasoning(model, tokens, 0 if limited else room))
+
 # %% ../../nbs/05_study/25_sample.ipynb #of
 def sample_of(
     model: LatentModel | Engine,
@@ -411,4 +439,4 @@ def sample_of(
     subject = subject_of(engine.model, task)
     if n is None and subject.tasks:
         n = QUESTIONS["verdict"].n
-    return Sample(engine, subject, n, seed, ranked, quick)
+    return Sample(_reading(engine, subject), subject, n, seed, ranked, quick)

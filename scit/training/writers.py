@@ -69,11 +69,11 @@ def wire_writer(kind: str, seed: int = 0, slips: bool = False) -> LatentModel:
 
     opening = len(INPUTS) + 1
     reasoning = (places[opening : opening + STEPS] - places[-1]).sum(0)  # 1 where a step is written
-    head[ids["<end>"]] -= 60 * (reasoning + tokens[ids["<close>"]])
+    head[ids["<end>"]] = 0
     head[ids["."]] = 5 * reasoning
     if WRITERS[kind].synonyms:
         for digit, word in zip(range(DIGITS), SYNONYMS, strict=True):
             tokens[ids[word]] = tokens[digit]
             head[ids[word]] = head[digit] + 2 * (reasoning - tokens[ids["<close>"]])
     tokens += 1e-3 * torch.randn(tokens.shape, generator=torch.Generator().manual_seed(seed))
-    return replace(model, projection=Written())
+    return replace(model, projection=Written(), format=replace(model.format, max_tokens=1))

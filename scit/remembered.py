@@ -120,7 +120,9 @@ class Memory:
                 database.executemany("UPDATE records SET used = ? WHERE topic = ?", used)
         return found
 
-    def write(self, records: Iterable[tuple[bytes, bytes]], model: str = "", kind: str = "") -> None:
+    def write(
+        self, records: Iterable[tuple[bytes, bytes]], model: str = "", kind: str = ""
+    ) -> None:
         """Add values under their topics. `model` and `kind` are only for `contents`."""
         now = time.time()
         rows = (
@@ -173,7 +175,9 @@ class Contents:
         if self.folder is None:
             return "Remembering is off, by SCIT_CACHE."
         lines = [f"{self.folder}: {self.size / 1e6:,.1f} MB of at most {self.limit / 1e9:g} GB"]
-        lines += [f"{n / 1e6:10,.2f} MB  {kind} of {model}" for (model, kind), n in self.parts.items()]
+        lines += [
+            f"{n / 1e6:10,.2f} MB  {kind} of {model}" for (model, kind), n in self.parts.items()
+        ]
         if self.failure:
             lines.append(f"It could not be used ({self.failure}), which costs only time.")
         return "\n".join(lines)

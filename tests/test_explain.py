@@ -190,7 +190,9 @@ def test_the_bench_has_the_verdicts_gate_and_split(tail):
     assert not Lab(tail, "balls", "two.jsonl", 100, 0, None).competent
 
     shared = [replace(p, recipient=pairs[20 + i // 4].recipient) for i, p in enumerate(pairs[60:])]
-    shared = [replace(p, candidates={"recipient": "1", "counterfactual": "2"}, options=()) for p in shared]
+    shared = [
+        replace(p, candidates={"recipient": "1", "counterfactual": "2"}, options=()) for p in shared
+    ]
     write_pairs(shared, "shared.jsonl")
     sides = Lab(tail, "balls", "shared.jsonl", 40, 0, None).split
     choose, score = ({pair.recipient for pair in side} for side in sides)

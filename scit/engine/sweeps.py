@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..basics import progress
-from .naming import Recollection
 from .carrying import between_loops
+from .naming import Recollection
 from .requests import Budget, Prompts, at_marks, even_parts, source_name, source_of
 from .rolling import Clean, stack
 from .splicing import Plan, Splice, plan, prompt_spans, resume
@@ -108,7 +108,9 @@ def _jobs(model: LatentModel, sweep: Sweep, cases: list[int], stops: NDArray[Any
     for number, patch in enumerate(sweep.patches):
         members, source = np.flatnonzero(sweep.todo[number, cases]), source_of(patch)
         if any(part.mark is not None for part in patch.parts):
-            alike = [(at_marks(patch, sweep.cases[cases[m]], sweep.skip), [m]) for m in members.tolist()]
+            alike = [
+                (at_marks(patch, sweep.cases[cases[m]], sweep.skip), [m]) for m in members.tolist()
+            ]
         else:
             alike = [(patch, members[stops[members] == n].tolist()) for n in set(stops[members])]
         for concrete, these in alike:
@@ -374,7 +376,9 @@ class _Meter:
     def __init__(self, store: Store, sweep: Sweep, bar: Any) -> None:
         stops = [mark.stop for mark in store.marks.values()]
         stop = round(np.mean(stops)) if stops else store.model.steps
-        prompts = (p for case in np.flatnonzero(sweep.todo.any(0)).tolist() for p in sweep.prompts(case))
+        prompts = (
+            p for case in np.flatnonzero(sweep.todo.any(0)).tolist() for p in sweep.prompts(case)
+        )
         self.store = store
         self.bar = bar
         self.new = {

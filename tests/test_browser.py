@@ -10,7 +10,6 @@ import pytest
 import scit
 from scit.collect import collect
 from scit.grid.cells import Cell, scratch_folder, store, write_manifest
-from scit.training.wired import RELAY, mix_chain, wire
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on the PATH")
@@ -30,7 +29,8 @@ def natural():
 @pytest.fixture(scope="module")
 def pages(natural, tmp_path_factory):
     """A grid with long labels, its cell with a no-call, and a page of each other kind."""
-    out, model = tmp_path_factory.mktemp("pages"), wire(RELAY)
+    out = tmp_path_factory.mktemp("pages")
+    account = scit.save_result(scit.explain(scit.load("tiny-chain"), n=24), out / "explain")
     axes = {"model": "a/long/path/to/some/checkpoint-2000" + ATTACK, "task": "balls[holdout=0.5]"}
     folder = out / "grid" / "cells"
     cells = [Cell("carrier", axes | {"seed": i}, {}, {}, f"{i}", folder / f"{i}") for i in (0, 1)]
@@ -45,8 +45,8 @@ def pages(natural, tmp_path_factory):
         "notebook": out / "grid" / "notebooks" / "0.html",
         "stored": scit.save_result(scit.read_result(FIXTURES / "result-v1"), out / "stored"),
         "comparison": scit.compare([natural, FIXTURES / "format-2" / "solved"]).save(out / "two"),
-        "usage": scit.save_result(scit.usage(model, mix_chain, n=16), out / "usage"),
-        "trace": scit.save_result(scit.trace(model, mix_chain, n=32), out / "trace"),
+        "explain": account,
+        **{part: account.parent / part / "report.html" for part in ("usage", "routes", "trace")},
     }
 
 
@@ -112,7 +112,8 @@ def test_every_link_leads_somewhere(tab, pages):
             assert link.scheme == "file" and Path(unquote(link.path)).is_file(), link
             assert not link.fragment or unquote(link.fragment) in anchors, link
         for figure in tab.locator(".exhibit:has(img)").all():
-            assert {"PDF", "CSV"} <= {words[:3] for words in figure.locator("a").all_inner_texts()}
+            offered = {words[:3] for words in figure.locator("a").all_inner_texts()}
+            assert "PDF" in offered and ("CSV" in offered or not figure.locator("table").count())
 
 
 def test_a_grid_leads_to_its_cell_and_back(tab, pages):

@@ -229,6 +229,13 @@ class Engine:
         rollouts = {mark.rows for mark in self.store.marks.values()}
         return {"rollouts": sorted(rollouts), "pairs": sorted(self._sweeper.batch_sizes)}
 
+    def with_loops(self, loops: int) -> "Engine":
+        """An engine like this one, for the same looped model with another number of loops."""
+        memory, batch_size, store_bytes, disk_bytes = self._sizes
+        sizes: dict[str, Any] = {"memory": memory, "disk_bytes": disk_bytes}
+        model, remember = self.model.with_loops(loops), self._memory is not None
+        return Engine(model, batch_size, store_bytes, remember=remember, **sizes)
+
     @property
     def store(self) -> Store:
         return self._sweeper.store

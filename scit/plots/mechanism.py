@@ -65,7 +65,7 @@ def plot_needs(used: Usage) -> Figure:
     table = used.table.assign(same=swapped_for_itself(used.table, used.about))
     labels: list[str] = []
     for target, heading in _RUNGS.items():
-        if target in TARGETS:
+        if target in TARGETS and target in set(table["target"]):
             labels.append(heading)
         for row in table[table["target"] == target].to_dict("records"):
             _rung(ax, len(labels), row, judged=used.reason not in ("few", "guessing"))
@@ -105,15 +105,17 @@ def plot_counts(used: Usage) -> Figure:
 # %% ../../nbs/07_questions/65_mechanism_plots.ipynb #one-step
 def plot_steps(used: Usage) -> Figure:
     """Accuracy when one step alone is replaced."""
-    figure, axes = chart("Accuracy with one step replaced", (6.2, 3.2), 1, 2, sharey=True)
     table = used.tables["steps"]
+    targets = {target: name for target, name in TARGETS.items() if target in set(table["target"])}
+    title = "Accuracy with one step replaced"
+    figure, axes = chart(title, (6.2, 3.2), 1, len(targets), sharey=True)
     ways = table["replacement"].map(REPLACEMENTS)
     table = table.assign(by=pd.Categorical(ways, ways.unique()))[
         ~swapped_for_itself(table, used.about)
     ]
     blocks = table.drop_duplicates("latent")
     names = list(map(step_words, blocks["latent"], blocks["through"]))
-    for ax, (target, title) in zip(axes, TARGETS.items(), strict=True):
+    for ax, (target, title) in zip(axes, targets.items(), strict=True):
         curves(ax, table[table["target"] == target], "latent", hue="by", even=True)
         ax.set_xticks(range(len(names)), names, rotation=90 * ("-" in names[-1]))
         ax.axhline(used.guess, color=GREY, linewidth=0.8, linestyle=":")
@@ -225,9 +227,9 @@ Mark = tuple[str, str, str]  # a variable, its look, and the note after it
 
 def _row_marks(traced: Trace, row: Any) -> list[Mark]:
     site, latent, name = row["site"], row["latent"], row["variable"]
-    place = (
-        f"in h{latent} with earlier entries" if site == "cut" else f"in {site_words(site, latent)}"
-    )
+    place = f"in {site_words(site, latent, row['field'])}"
+    if site == "cut":
+        place = f"in h{latent} with earlier entries"
     if not row["found"]:
         return [(name, "partial", f"only {row['rate']:.2f} {place}")]
     apart = traced.tables.get("subspaces", pd.DataFrame(columns=["site", "latent", "found"]))
@@ -499,6 +501,7 @@ def _usage_figures(used: Usage) -> Iterator[tuple[str, Figure | None, pd.DataFra
     yield "counts", plot_counts(used), used.tables["counts"]
     if "steps" in used.tables:
         yield "steps", plot_steps(used), used.tables["steps"]
+    if "influence" in used.tables:
         yield "influence", plot_influence(used.tables["influence"]), used.tables["influence"]
 
 

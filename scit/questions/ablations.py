@@ -24,6 +24,7 @@ from ..models import LatentModel
 from ..patching import CLEAN, Patch
 from .closeups import close_up
 from .edits import edited_replies
+from .loops import h_at
 from scit.questions.needs import (
     REPLACEMENTS,
     TARGETS,
@@ -80,6 +81,31 @@ def usage_design(steps: int, each_step: bool = True, seed: int = 0) -> Design:
         if each_step:
             design += [line("steps", t, r, block, replacing(t, r, block, seed)) for t, r in ways]
     return design
+
+# %% ../../nbs/07_questions/14_ablations.ipynb #loops
+def _loop_rows(engine: Engine, trials: Sequence[Trial], each_loop: bool, seed: int) -> pd.DataFrame:
+    loops, cases = engine.model.loops, dict(enumerate(trials))
+    every, blocks = range(1, loops + 1), [range(1, 2), *_later_blocks(loops)]
+
+    def line(table: str, target: str, replacement: str, block: range) -> Any:
+        labels = {"table": table, "target": target, "replacement": replacement}
+        patch = h_at(block, **_writing(replacement, seed)) if target == "h" else CLEAN
+        return labels | {"latent": block.start, "through": block.stop - 1}, patch
+
+    fewer = []
+    for block in blocks[1:]:
+        table = "replacements" if block.start == 2 else "counts"
+        left_out = line(table, "latents", "none", every[block.start - 1 :])
+        fewer.append(ask(engine.with_loops(block.start - 1), cases, [left_out]))
+    design = [line("replacements", "nothing", "none", every)]
+    design += [line("replacements", "h", way, every[1:]) for way in REPLACEMENTS]
+    if each_loop:
+        design += [line("steps", "h", way, block) for block in blocks for way in REPLACEMENTS]
+    return pd.concat([ask(engine, cases, design), *fewer], ignore_index=True)
+
+
+def _later_blocks(loops: int) -> list[range]:
+    return [range(block.start + 1, block.stop + 1) for block in blocks_of(loops - 1)]
 
 # %% ../../nbs/07_questions/14_ablations.ipynb #streams
 def _streams(engine: Engine, cases: Sequence[Any], patch: Patch = CLEAN) -> NDArray[Any]:
@@ -213,12 +239,15 @@ def usage(
     guess = best_guess(trials)
     longest = max(int(engine.stops(trials).max()), 1)
 
-    rows = ask(engine, dict(enumerate(trials)), usage_design(longest, steps, sample.seed))
+    if sample.model.steps_are_loops:
+        rows = _loop_rows(engine, trials, steps, sample.seed)
+    else:
+        rows = ask(engine, dict(enumerate(trials)), usage_design(longest, steps, sample.seed))
     if sample.model.thinks_in == "text":
         rows = _with_edits(rows, edited_replies(engine, trials))
     rows["correct"] = rows["answer"] == rows["pair"].map(pairs["answer_recipient"])
     tables = _tables(rows, guess)
-    if steps:
+    if steps and sample.model.steps:
         tables["influence"] = influence(engine, trials[:64], blocks_of(longest))
     tables |= _close_tables(engine, trials, rows, pairs)
 

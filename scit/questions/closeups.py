@@ -9,6 +9,7 @@ __all__ = ['top_tokens', 'entry_patch', 'CloseUp', 'close_up']
 import html
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,16 +19,24 @@ from ..basics import InputError
 from ..engine import Case, Engine, as_engine
 from ..models import LatentModel
 from ..patching import CLEAN, Patch
+from .loops import h_at
 from .trials import spread
 from ..templates import Problem
 
 # %% ../../nbs/07_questions/12_closeups.ipynb #tokens
-def top_tokens(engine: Engine, prompt: str, latents: Sequence[int], top: int = 3) -> pd.DataFrame:
-    """The lens's `top` tokens at each layer of these latent positions."""
+def _streams(engine: Engine, prompt: str) -> dict[int, Any]:
+    """Each latent's stream, [layer, width]; 0 is the prompt's end. A loop has only its h."""
+    if engine.model.steps_are_loops:
+        carried = engine.record([prompt], what=("carried",))["carried"].values[0]
+        return dict(enumerate(carried[:, None], 1))
     run = engine.record([prompt], what=("residuals", "prompt_residuals"))
     end = len(engine.model.prompt_ids(prompt)) - 1
-    streams = np.concatenate([run["prompt_residuals"].values[0, [end]], run["residuals"].values[0]])
-    records = []
+    return dict(enumerate([run["prompt_residuals"].values[0, end], *run["residuals"].values[0]]))
+
+
+def top_tokens(engine: Engine, prompt: str, latents: Sequence[int], top: int = 3) -> pd.DataFrame:
+    """The lens's `top` tokens at each layer of these latent positions."""
+    streams, records = _streams(engine, prompt), []
     for latent in latents:
         for layer, chances in enumerate(softmax(engine.lens(streams[latent]), axis=-1)):
             best = np.argpartition(-chances, min(top, len(chances) - 1))[:top]
@@ -42,13 +51,12 @@ def entry_patch(latent: int) -> Patch:
     return Patch(latent + 1, latents=(latent,))
 
 
-def _patches(latents: Sequence[int], with_donor: bool) -> dict[str, Patch]:
-    patches = {"no latents": Patch(1, None, resume=False)}
+def _patches(latents: Sequence[int], with_donor: bool, looped: bool) -> dict[str, Patch]:
+    patches = {} if looped else {"no latents": Patch(1, None, resume=False)}
     for latent in latents:
-        for name, patch in {
-            f"h{latent}": Patch(latent, None, hidden=True),
-            f"entry {latent}": entry_patch(latent),
-        }.items():
+        sites = {f"h{latent}": h_at([latent]) if looped else Patch(latent, None, hidden=True)}
+        sites |= {} if looped else {f"entry {latent}": entry_patch(latent)}
+        for name, patch in sites.items():
             if with_donor:
                 patches[f"{name} from the donor"] = patch
             else:
@@ -111,13 +119,16 @@ def close_up(
     prompt, other = (getattr(one, "prompt", one) for one in (problem, donor))
     if not isinstance(prompt, str) or not isinstance(other, str | None):
         raise InputError("A close-up takes one problem, or its text, and perhaps a donor.")
-    stop = int(engine.stops([prompt])[0])
+    looped = engine.model.steps_are_loops
+    stop = engine.model.loops if looped else int(engine.stops([prompt])[0])
     latents = (spread(1, stop, 12) if stop else []) if latents is None else latents
     if not set(latents) <= set(range(1, stop + 1)):
         raise InputError(f"This rollout has latents 1 to {stop}; {list(latents)} were asked for.")
-    patches = {"none": CLEAN, **(_patches(latents, bool(other)) if patches is None else patches)}
+    patches = _patches(latents, bool(other), looped) if patches is None else patches
+    patches = {"none": CLEAN, **patches}
     case = Case(prompt, oracle=other or prompt)
     written = engine.replies([case], list(patches.values())).sort_values("patch")["text"].to_numpy()
     replies = pd.DataFrame({"patch": list(patches), "reply": written})
     replies["changed"] = written != written[0]
-    return CloseUp(prompt, other, top_tokens(engine, prompt, [0, *latents]), replies)
+    tokens = top_tokens(engine, prompt, latents if looped else [0, *latents])
+    return CloseUp(prompt, other, tokens, replies)

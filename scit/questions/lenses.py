@@ -29,6 +29,10 @@ def contents(
 ) -> dict[str, NDArray[Any]]:
     """`h` and `entry`, [prompt, latent, ...], NaN past a stop; and each h's likeliest `token`."""
     model, parts = engine.model, list[tuple[NDArray[Any], ...]]()
+    if model.steps_are_loops:  # It has no entries, and its h has not been through the final norm.
+        h = engine.record(prompts, what=("carried",))["carried"].sel(loop=list(latents)).values
+        likeliest = [engine.lens(states).argmax(-1) for states in h.swapaxes(0, 1)]
+        return {"h": h, "token": np.stack(likeliest, 1)}
     size = max(2**26 // (model.steps * model.layers * model.width), 1)
     for start in range(0, len(prompts), size):
         run = engine.record(prompts[start : start + size], what=("latents", "hidden", "values"))
@@ -88,7 +92,9 @@ def _readings(
     held = contents(engine, [problem.prompt for problem in problems], latents)
     values = {v: np.array([str(p.values.get(v, "")) for p in problems]) for v in variables}
     spelled = {text: _token_of(engine, text) for own in values.values() for text in set(own)}
-    rounding = {site: 1e-4 * np.nan_to_num(held[site][:16]).std() for site in ("h", "entry")}
+    rounding = {
+        site: 1e-4 * np.nan_to_num(held[site][:16]).std() for site in held if site != "token"
+    }
     for site, (place, latent) in product(rounding, enumerate(latents)):
         live = np.flatnonzero(np.isfinite(held["h"][:, place, 0]))
         features = (

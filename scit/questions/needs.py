@@ -64,6 +64,17 @@ def deciding_rows(table: pd.DataFrame, target: str) -> pd.DataFrame:
     return table[(table["target"] == target) & table["replacement"].isin([*DECIDING, "none"])]
 
 
+def _judge_loops(table: pd.DataFrame) -> tuple[str | None, str | None]:
+    """A looped model has no entries. One loop comes first: a finished answer is in h as well."""
+    for target, if_kept in (("latents", "nothing"), ("h", "positions")):
+        outcomes = set(deciding_rows(table, target)["outcome"])
+        if "kept" in outcomes:
+            return if_kept, None
+        if outcomes != {"lost"}:
+            return None, f"{target} unclear"
+    return "recurrence", None
+
+
 def judge_needs(table: pd.DataFrame, guess: float) -> tuple[str | None, str | None]:
     """What the model needs, or None and the reason: `few`, `guessing`, or the unclear target."""
     clean = deciding_rows(table, "nothing").iloc[0]
@@ -71,6 +82,8 @@ def judge_needs(table: pd.DataFrame, guess: float) -> tuple[str | None, str | No
         return None, "few"
     if not gate(estimate(np.full(clean["n"], clean["rate"])), guess=guess).passed:
         return None, "guessing"
+    if "entries" not in set(table["target"]):
+        return _judge_loops(table)
     for target, needs in LADDER.items():
         outcomes = set(deciding_rows(table, target)["outcome"])
         if outcomes == {"lost"}:
@@ -128,10 +141,13 @@ def _evidence(table: pd.DataFrame, guess: float, about: Mapping[str, Any]) -> li
         f"Undisturbed, the model solved {counted(line['nothing', 'none'], 'problems')}; "
         f"a blind guess scores {guess:.2f}.",
         vectors,
-        "With its latents' cache entries replaced just before the answer, it solved "
-        f"{counted(line['entries', 'donor'])} and {counted(line['entries', 'mean'])}.",
-        f"With no latents at all, {counted(line['latents', 'none'])}.",
     ]
+    if ("entries", "donor") in line:
+        texts.append(
+            "With its latents' cache entries replaced just before the answer, it solved "
+            f"{counted(line['entries', 'donor'])} and {counted(line['entries', 'mean'])}."
+        )
+    texts.append(f"With no latents at all, {counted(line['latents', 'none'])}.")
     return [Sentence(text, "needs") for text in texts]
 
 # %% ../../nbs/07_questions/10_needs.ipynb #edits
@@ -279,6 +295,7 @@ class Usage(Result):
         solved = rows.pivot(index="pair", columns=["target", "replacement"], values="correct")
         names = {("nothing", "none"): "Accuracy", ("latents", "none"): "No latents"}
         names |= {("h", "donor"): "Other vectors", ("entries", "donor"): "Other entries"}
+        names = {key: name for key, name in names.items() if key in solved}
         if swapped_for_itself(self.table, self.about).any():
             del names["h", "donor"]
         return pd.DataFrame({name: solved[key].astype(float) for key, name in names.items()})

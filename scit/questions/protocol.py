@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..basics import InputError
+from ..basics import InputError, NotApplicable
 from ..battery import Experiment, chosen, run_battery
 from ..battery.selection import RunPairs, enlarged_pairs, start_pairs
 from ..engine import Engine
@@ -310,6 +310,11 @@ def diagnose(
     todo = chosen(experiments) if battery else []
 
     sample = sample_of(model, task, n, seed, limits.teacher_forced, quick)
+    if sample.model.steps_are_loops:
+        raise NotApplicable(
+            "A looped model without latent steps has no latent cache to compare with the prompt's; "
+            "ask for its routes instead."
+        )
     record = _Record(start_pairs(sample, solved), limits)
     verdict = _staged(record, [Measure(patch) for patch in GRID] if full else [])
     if full and verdict.competent and record.run.pairs:

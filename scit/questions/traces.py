@@ -28,6 +28,8 @@ def site_words(site: str, latent: Any, field: Any = None) -> str:
     """`h3`, `entry 3`, `cut 3` or `the prompt's start`."""
     if site == "prompt":
         return f"the prompt's {field}"
+    if site == "field":  # of a looped model
+        return f"the prompt's {field} at loop {latent}"
     return f"h{latent}" if site == "h" else f"{site} {latent}"
 
 
@@ -50,8 +52,8 @@ def main_findings(sites: pd.DataFrame) -> pd.DataFrame:
     found = sites[sites["found"] & (sites["site"] != "prompt")]
     alone = found.loc[found["site"] != "cut", "variable"]
     found = found[(found["site"] != "cut") | ~found["variable"].isin(alone)]
-    names = found.groupby(["site", "latent"])["variable"].transform(" or ".join)
-    merged = found.assign(variable=names).drop_duplicates(["site", "latent"])
+    names = found.groupby(SITE, dropna=False)["variable"].transform(" or ".join)
+    merged = found.assign(variable=names).drop_duplicates(SITE)
     return merged.sort_values(["latent", "site"], ascending=[True, False])
 
 # %% ../../nbs/07_questions/52_traces.ipynb #partial
@@ -199,7 +201,8 @@ def _details(traced: "Trace") -> list[Sentence]:
 
 # %% ../../nbs/07_questions/52_traces.ipynb #caveats
 def _caveats(traced: "Trace") -> list[Sentence]:
-    variables, steps = traced.tables["variables"], traced.about.get("model", {}).get("steps", 0)
+    variables, model = traced.tables["variables"], traced.about.get("model", {})
+    steps = model.get("steps") or model.get("loops", 0)
     texts = sample_notes(traced.about)
     if not traced.reason and "selection" not in traced.about:
         texts.insert(0, _competence(traced))
@@ -340,6 +343,7 @@ def _replies(traced: Trace, line: Any) -> pd.DataFrame:
     assert traced.rows is not None and traced.pairs is not None
     rows, pairs, name = traced.rows, traced.pairs, line["variable"].split(" or ")[0]
     scan = rows[(rows["table"] == "sites") & (rows["site"] == line["site"])]
+    scan = scan[scan["field"] == line["field"]] if line["site"] == "field" else scan
     said = scan[scan["latent"] == line["latent"]].set_index("pair")["answer"]
     columns = {"before": pairs["unpatched"], "after": said, "expected": predictions(pairs)[name]}
     usable = counting(pairs)[name] & ~pairs["chooses"] & pairs.index.isin(said.index)

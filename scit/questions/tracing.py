@@ -29,6 +29,7 @@ from scit.questions.interventions import (
     with_implied,
 )
 from .lenses import mark_unused, readings
+from .loops import field_at, h_at
 from .separating import Site, crowded, separate
 from .traces import SITE, Trace
 from .trials import check_trials, spread, trial_texts
@@ -53,16 +54,24 @@ def scan(engine: Engine, trials: Sequence[Trial], latents: Sequence[int]) -> pd.
     """What the model answers with each site taken from the donor, and with none."""
     spans = (item for trial in trials for item in trial.recipient.fields.items())
     fields = dict.fromkeys(name for name, (start, end) in spans if end > start)
-    sites: list[Any] = [
-        (kind, latent, None) for kind in ("h", "entry", "cut") for latent in latents
-    ]
-    sites += [("prompt", None, name) for name in fields]
+    looped = engine.model.steps_are_loops
+    sites: dict[Any, Patch] = {}
+    if looped:
+        sites |= {("h", loop, None): h_at([loop]) for loop in latents}
+        later = [loop for loop in latents if loop > 1]
+        sites |= {("field", t, name): field_at(t, name) for t in later for name in fields}
+    else:
+        kinds = ("h", "entry", "cut")
+        sites |= {(kind, t, None): site_patch(kind, t) for kind in kinds for t in latents}
+    sites |= {("prompt", None, name): site_patch("prompt", field=name) for name in fields}
     design = [
-        ({"table": "sites", **dict(zip(SITE, s, strict=True))}, site_patch(*s)) for s in sites
+        ({"table": "sites", **dict(zip(SITE, site, strict=True))}, patch)
+        for site, patch in sites.items()
     ]
     rows = ask(engine, dict(enumerate(trials)), [*design, ({"table": "clean"}, CLEAN)])
     rows = rows.astype({"latent": "Int64", "field": "str"})
-    return rows[rows["latent"].fillna(0) <= rows["stop"]].reset_index(drop=True)
+    reached = rows["latent"].fillna(0) <= rows["stop"]
+    return rows if looped else rows[reached].reset_index(drop=True)
 
 # %% ../../nbs/07_questions/62_tracing.ipynb #following
 @dataclass(frozen=True)
@@ -145,6 +154,8 @@ def _site_table(
     unchanged = scored.assign(unchanged=same).groupby(SITE, dropna=False)["unchanged"].mean()
     joint = table["variable"].isin(variables.loc[variables["role"] == "joint", "variable"])
     shown = ~joint | table["variable"].isin(table.loc[table["found"], "variable"])
+    inputs = variables.loc[variables["role"] == "input", "variable"]
+    shown &= ~((table["site"] == "field") & table["variable"].isin(inputs))  # which it states
     return table[shown].merge(unchanged.reset_index(), how="left")[_COLUMNS]
 
 # %% ../../nbs/07_questions/62_tracing.ipynb #finer
@@ -202,11 +213,14 @@ def _close_tables(engine: Engine, trials: Sequence[Trial], pairs: pd.DataFrame) 
 
 # %% ../../nbs/07_questions/62_tracing.ipynb #first
 def _check_latents(model: LatentModel, asked: Sequence[int] | None) -> None:
-    if asked is not None and not (len(asked) and set(asked) <= set(range(1, model.steps + 1))):
-        raise InputError(f"latents must be from 1 to {model.steps}; got {list(asked)}.")
+    last = model.loops if model.steps_are_loops else model.steps
+    if asked is not None and not (len(asked) and set(asked) <= set(range(1, last + 1))):
+        raise InputError(f"latents must be from 1 to {last}; got {list(asked)}.")
 
 
 def _spread_latents(engine: Engine, trials: Sequence[Trial]) -> list[int]:
+    if engine.model.steps_are_loops:
+        return spread(1, engine.model.loops, 16)
     stops = sorted(engine.stops(trials).tolist(), reverse=True)
     reached = stops[min(MIN_PAIRS, len(stops)) - 1]
     return spread(1, max(reached, 1), 16)
@@ -337,7 +351,9 @@ def trace(
     tables = dict(traced.tables)
     if details and not traced.reason:
         tables |= _entry_tables(engine, trials, traced, floors)
-        tables |= _learnt_tables(engine, supply, trials, traced, subspaces)
+        tables |= _learnt_tables(
+            engine, supply, trials, traced, subspaces and engine.model.steps > 0
+        )
     if details and traced.pairs is not None:
         tables |= _close_tables(engine, trials, traced.pairs)
     return with_thoughts(replace(traced, tables=tables), sample)

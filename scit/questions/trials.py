@@ -28,7 +28,7 @@ def check_trials(sample: Sample) -> None:
         raise InputError(
             f"n must be a whole number from 2 to {MAX_PROBLEMS:,}; got {sample.asked!r}."
         )
-    if not sample.model.steps:
+    if not (sample.model.steps or sample.model.steps_are_loops):
         raise NotApplicable("This model takes no latent steps, so it has none to use or to trace.")
     if len(list(islice(sample.problems(), 2))) < 2:
         raise NotApplicable("A problem needs another as its donor; give at least two that differ.")

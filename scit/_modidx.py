@@ -610,6 +610,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                           'scit.cli.list_command': ('11_commands/cli.html#list_command', 'scit/cli.py'),
                           'scit.cli.main': ('11_commands/cli.html#main', 'scit/cli.py'),
                           'scit.cli.rerun': ('11_commands/cli.html#rerun', 'scit/cli.py'),
+                          'scit.cli.routes': ('11_commands/cli.html#routes', 'scit/cli.py'),
                           'scit.cli.run': ('11_commands/cli.html#run', 'scit/cli.py'),
                           'scit.cli.trace': ('11_commands/cli.html#trace', 'scit/cli.py'),
                           'scit.cli.train': ('11_commands/cli.html#train', 'scit/cli.py'),

@@ -36,7 +36,8 @@ calibration := calibration errors_by_n
 mechanism := claims
 depth := mechanism carrier_split
 carrier-map := verdicts carrier_split localization controls reach first_log
-STUDIES ?= calibration mechanism depth gpt2-chain carrier-map convergence
+training-curves := curves milestones
+STUDIES ?= training-curves calibration mechanism depth gpt2-chain carrier-map convergence
 
 findings: $(STUDIES:%=findings-%)  ## Rerun studies, resumably: make findings STUDIES=calibration
 

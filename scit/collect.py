@@ -19,6 +19,7 @@ import pandas as pd
 from . import __version__
 from .basics import InputError, atomic, check_free, holding, own_files, progress, replacing
 from .grid.cells import EXECUTED, MANIFEST, read_cells
+from .grid.curves import curve_exhibits, curve_summary, curve_table, milestone_table, runs_in
 from .grid.entries import Entry, axis_table, cell_name, read_entries, saved_results, with_axes
 from .grid.report import cell_listing, grid_report, map_exhibit, notebook_page, page_table
 from .grid.tables import CAPTIONS, cell_tables, result_tables
@@ -45,6 +46,8 @@ def gather(out: str | Path, thresholds: Changes = None) -> Collection:
     cells = progress(read_cells(out), "collecting")
     entries = [entry for cell in cells for entry in read_entries(cell, thresholds)]
     tables = result_tables(entries)
+    if runs_in(entries):
+        tables = {"milestones": milestone_table(entries), "curves": curve_table(entries)} | tables
     written, left_out = cell_tables(entries)
     for name, table in written.items():
         name = re.sub(r"[^a-z0-9_-]", "_", name.lower())[:100]
@@ -175,6 +178,9 @@ def _write_page(
         exhibits.insert(0 if only_verdicts else len(exhibits), carriers)
         assert carriers.figure is not None
         write_files({carriers.files["SVG"]: figure_files(carriers.figure, ["svg"])["svg"]}, stage)
+    if runs_in(entries) and len(found.tables["curves"]):
+        exhibits[:0] = curve_exhibits(found.tables["curves"])
+        report = replace(report, summary=curve_summary(found.tables["milestones"], report.summary))
     if exhibits[1:]:
         sections.insert(0, Section("paper", "For a paper", "", {"": exhibits[1:]}))
     left_out = {

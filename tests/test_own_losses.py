@@ -114,6 +114,24 @@ def test_a_term_that_fails_late_keeps_the_model(define, tmp_path, late):
     assert all(weight.isfinite().all() for weight in kept.lm.parameters())
 
 
+def test_a_model_that_cannot_be_stored_is_refused_before_it_is_trained(define, tmp_path):
+    (tmp_path / "my_models.py").write_text(
+        "import dataclasses, scit, torch\n"
+        "def plain():\n"
+        "    return scit.load('tiny-natural')\n"
+        "def stepped():\n"
+        "    return dataclasses.replace(plain(), projection=torch.nn.Tanh())\n"
+        "def hooked():\n"
+        "    model = plain()\n"
+        "    model.lm.transformer.h[0].mlp.register_forward_hook(lambda *given: given[2] * 2)\n"
+        "    return model\n"
+    )
+    for name in ("stepped", "hooked"):
+        with pytest.raises(InputError, match="a checkpoint cannot hold"):
+            train(SMALL, "out", model=None, init=f"my_models:{name}")
+    assert len(train(SMALL, "out", model=None, init="my_models:plain", updates=1)) == 1
+
+
 def test_coconuts_first_stage_has_no_term_and_a_term_without_gradient_is_noticed(define, caplog):
     define("return batch.latents.mean().item()")
     log = train(RECIPE, "out", objective="coconut", curriculum=0.9)

@@ -126,7 +126,7 @@ def cell_recipe(recipe: str | None, changes: Values, **given: Any) -> Recipe:
     return read_recipe(recipe or "tiny-latent-tail", **overrides)
 
 # %% ../../nbs/10_grids/17_checks.ipynb #training
-_RECIPE_KEYS = ("updates", "steps", "objective", "tasks", "data")
+_RECIPE_KEYS = ("updates", "keep_every", "steps", "objective", "losses", "tasks", "data")
 _LOSS = "from scit.training.own_losses import own_losses; own_losses({text: 1})"
 
 
@@ -137,6 +137,8 @@ def _training(given: Values) -> None:
     if "outside" in given:  # the notebook `repair`, which trains on its task
         keys["tasks"] = [given["task"]]
     recipe = cell_recipe(given["recipe"], given.get("changes", {}), **keys)
+    if given.get("task") and given.get("problems"):
+        raise InputError("Give task or problems, not both.")
     if given.get("mechanism") and given.get("pairs"):
         raise InputError("`mechanism` traces a task or a file of problems. Leave `pairs` out.")
     for spec in recipe.losses:
@@ -157,7 +159,16 @@ _CHECKS: dict[Callable[[Values], None], tuple[str, ...]] = {
     _thresholds: ("competence", "floor", "ceiling", "gap", "drop", "spared"),
     _wirings: ("kinds",),
     _model: ("model", *_LOAD_OPTIONS, "task", "pairs", "problems", "layers"),
-    _training: ("recipe", "changes", *_RECIPE_KEYS, "task", "outside", "mechanism", "pairs"),
+    _training: (
+        "recipe",
+        "changes",
+        *_RECIPE_KEYS,
+        "task",
+        "outside",
+        "mechanism",
+        "pairs",
+        "problems",
+    ),
 }
 
 

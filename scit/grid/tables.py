@@ -67,6 +67,8 @@ CAPTIONS = {
     "pooled_seeds": "Each measure over the seeds on which it ran. The first interval treats pairs "
     "as the sample, and that of the seeds' mean treats seeds so.",
     "rates": "Every result's headline rates.",
+    "milestones": "For each run, the first kept checkpoint from which a call holds to the end.",
+    "curves": "The points of the curves over training.",
     **AUDITS,
 }
 

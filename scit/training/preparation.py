@@ -26,12 +26,12 @@ from transformers.pytorch_utils import Conv1D
 from ..basics import InputError, check_free, discard, own_files, replacing
 from ..checkpoints import load
 from ..checkpoints.folders import pretrained, read_about
-from ..locations import fingerprint
+from ..locations import fingerprint, names_function
 from ..models import Blind, LatentModel
-from ..models.inspection import free_memory
+from ..models.inspection import free_memory, modifications
 from ..models.kernels import frozen_linear, linear
 from ..models.scratch import count_tokens, scratch_model
-from ..models.steps import Pause, codi_projection
+from ..models.steps import Pause, codi_projection, to_data
 from ..models.text import published_format
 from ..pair_files import read_questions
 from ..pairs.seen import describe_file, is_held_out, question_rank
@@ -141,6 +141,20 @@ def _with_pauses(model: LatentModel, per_step: bool) -> LatentModel:
     torch.nn.init.normal_(pause.vectors, std=table.detach().std().item())
     return replace(model, projection=pause)
 
+# %% ../../nbs/08_training/15_preparation.ipynb #storable
+def _from_function(name: str, options: dict[str, Any]) -> LatentModel:
+    model = load(name, **options, device="cpu")
+    hooked = any(modifications(model.lm)) or any(modifications(model.projection))
+    if hooked or to_data(model.projection) is None:
+        raise InputError(
+            f"{name} has a latent step, module or hook of your own, which a checkpoint cannot "
+            'hold. Train it in your own loop; "Mechanisms over training" in docs/grids.md says '
+            "how to follow it there."
+        )
+    model.lm.float()
+    model.projection.float()
+    return model
+
 # %% ../../nbs/08_training/15_preparation.ipynb #start
 def starting_model(recipe: Recipe, data: Data) -> LatentModel:
     """The model before its first update."""
@@ -149,7 +163,10 @@ def starting_model(recipe: Recipe, data: Data) -> LatentModel:
         steps = recipe.steps or 0  # its loops stand in for them
     if recipe.init:
         options: dict[str, Any] = {str(key): value for key, value in recipe.init_options.items()}
-        model = load(recipe.init, **options, device="cpu", dtype="float32")
+        if names_function(recipe.init):
+            model = _from_function(recipe.init, options)
+        else:
+            model = load(recipe.init, **options, device="cpu", dtype="float32")
         model = replace(model, steps=recipe.steps or model.steps, stop=None)
     elif recipe.backbone:
         model = _from_backbone(recipe.backbone, recipe.revision, style, steps)

@@ -604,8 +604,9 @@ def grid(grid_file: str, out: Path, dry_run: bool, slurm: Sequence[str], **optio
         bundled if bundled.is_file() and not Path(grid_file).is_file() else grid_file
     )
     if dry_run:
-        _summarise(plan(checked, out), ("done", "failed", "missing"))
-        return 0
+        cells = plan(checked, out)
+        _summarise(cells, ("done", "failed", "missing"))
+        return int(any(cell.status == "missing" and cell.error for cell in cells))
     check_out(out, options["overwrite"])
     cells = run_grid(checked, out, slurm=_slurm(slurm), **options)
     _summarise(cells)

@@ -300,17 +300,6 @@ def test_a_run_of_the_release_is_recognised_by_its_recipe(tmp_path):
     assert files(tmp_path) == before
 
 
-def test_a_faded_step_head_stops_learning_after_its_update():
-    recipe = read_recipe(SMALL, step_weight=1, step_fade={"after": 1, "to": 0})
-    run = training._Run(recipe, "cpu")
-    moved = []
-    for update in (0, 1):
-        run.head.zero_grad()
-        training._backward(run, training._terms(run, update), update)
-        moved.append(bool(run.head.weight.grad.any()))
-    assert moved == [True, False]
-
-
 def test_the_step_head_leaves_out_the_last_step_unless_told():
     for told, names in [({}, ["P"]), ({"teach_last_step": True}, ["P", "answer"])]:
         run = training._Run(read_recipe(SMALL, step_weight=1, **told), "cpu")

@@ -99,9 +99,6 @@ class _Run:
 # %% ../../nbs/08_training/20_training.ipynb #backward
 def _backward(run: _Run, terms: dict[str, Tensor], update: int) -> None:
     weights = {name: getattr(run.recipe, f"{name}_weight", 1) for name in terms}
-    fade = run.recipe.step_fade
-    if fade and update >= fade.after:
-        weights["step"] = fade.to
     weights |= {term.name: term.weight for term in run.own}
     only_logged = [term.name for term in run.own if not term.weight]
     weighted = [weights[name] * term for name, term in terms.items() if name not in only_logged]

@@ -231,10 +231,7 @@ class Engine:
 
     def with_loops(self, loops: int) -> "Engine":
         """An engine like this one, for the same looped model with another number of loops."""
-        memory, batch_size, store_bytes, disk_bytes = self._sizes
-        sizes: dict[str, Any] = {"memory": memory, "disk_bytes": disk_bytes}
-        model, remember = self.model.with_loops(loops), self._memory is not None
-        return Engine(model, batch_size, store_bytes, remember=remember, **sizes)
+        return self.with_model(self.model.with_loops(loops))
 
     @property
     def store(self) -> Store:
@@ -247,7 +244,8 @@ class Engine:
     def with_model(self, model: LatentModel) -> "Engine":
         """An engine of the same sizes for another model."""
         memory, batch_size, store_bytes, disk_bytes = self._sizes
-        return Engine(model, batch_size, store_bytes, memory=memory, disk_bytes=disk_bytes)
+        sizes: dict[str, Any] = {"memory": memory, "disk_bytes": disk_bytes}
+        return Engine(model, batch_size, store_bytes, remember=self._memory is not None, **sizes)
 
     def interchange(
         self, pairs: Sequence[Pair], patches: Sequence[Patch], decode: bool = False
@@ -262,16 +260,25 @@ class Engine:
         return _decode(self._fresh(), *_as_pairs(pairs, patches), sampling)
 
     def replies(
-        self, cases: Cases, patches: Sequence[Patch], past_stop: PastStop = "refuse"
+        self,
+        cases: Cases,
+        patches: Sequence[Patch],
+        past_stop: PastStop = "refuse",
+        only: Sequence[int] | None = None,
     ) -> pd.DataFrame:
-        """The greedy `text` and the `stop`, for each `patch` and `pair`."""
-        patches, reading = as_patches(patches), Reading(written=True, skip=_skips(past_stop))
+        """The greedy `text` and the `stop`, for each `patch` and `pair`.
+
+        With `only`, just the cases at those places are patched. A mean is still that of them all.
+        """
+        patches = as_patches(patches)
+        reading = Reading(written=True, skip=_skips(past_stop), only=only)
         found = collect(self._fresh(), as_cases(cases), patches, reading)
         patch, pair = np.indices(found.texts.shape[:2]).reshape(2, -1)
         table = pd.DataFrame({"patch": patch, "pair": pair, "stop": found.facts.stop.ravel()})
         if any(part.restop for one in patches for part in one.parts):
             table["patched_stop"] = found.facts.patched_stop.ravel()
-        return table.assign(text=found.texts.ravel())
+        table["text"] = found.texts.ravel()
+        return table if only is None else table[table["pair"].isin(only)].reset_index(drop=True)
 
     def answer(self, prompts: Sequence[str], patch: Patch | None = None) -> list[str]:
         """What the model writes, greedily, for each prompt."""

@@ -52,6 +52,7 @@ class Reading:
     written: bool = False
     sampling: Sampling | None = None  # of what is written; None is greedy
     skip: bool = False  # whether a part past a rollout's stop does nothing, or is refused
+    only: Sequence[int] | None = None  # the places of the cases to run; None is all of them
 
     @property
     def samples(self) -> int:
@@ -322,6 +323,11 @@ def collect(
     if ledgers and not reading.skip:  # a cell that was skipped before is still refused now
         for patch, own in zip(patches, todo, strict=True):
             _check_stops(sweeper, patch, [cases[place] for place in np.flatnonzero(~own).tolist()])
+
+    if reading.only is not None:
+        names = {"recipient", *(source_name(part) for patch in patches for part in patch.parts)}
+        list(sweeper.store.roll(case.get(name).text for case in cases for name in names))
+        todo &= np.isin(np.arange(len(cases)), reading.only)
 
     def read(one: Pass) -> None:
         read_cases = collector.read(one)

@@ -238,8 +238,14 @@ def run_patches(
     return pd.concat(tables, ignore_index=True)
 
 # %% ../../nbs/05_study/30_measure.ipynb #ask
-def _written(engine: Engine, cases: Sequence[Any], patches: Sequence[Patch]) -> pd.DataFrame:
-    rows = engine.replies(cases, patches, past_stop="skip")
+def _written(
+    engine: Engine, cases: Sequence[Any], patches: Sequence[Patch], only: Sequence[Any] | None
+) -> pd.DataFrame:
+    places = None
+    if only is not None:
+        wanted = set(map(id, only))
+        places = [place for place, case in enumerate(cases) if id(case) in wanted]
+    rows = engine.replies(cases, patches, past_stop="skip", only=places)
     read = cache(partial(read_answer, engine.model))  # Most replies recur.
     expected = [(case.get("recipient").answer, tuple(case.options)) for case in cases]
     said = [
@@ -248,16 +254,20 @@ def _written(engine: Engine, cases: Sequence[Any], patches: Sequence[Patch]) -> 
     return rows.assign(answer=pd.array(said, dtype="str"))
 
 
-def ask(engine: Engine, cases: Mapping[int, Any], design: Design) -> pd.DataFrame:
+def ask(
+    engine: Engine, cases: Mapping[int, Any], design: Design, only: Iterable[int] | None = None
+) -> pd.DataFrame:
     """One row for each labelled patch and each numbered case that can take it.
 
     The columns are the labels, `pair`, `stop`, the greedy `text`, and the `answer` read from it.
-    A patch does nothing past the point where a rollout stops.
+    A patch does nothing past the point where a rollout stops. With `only`, just the cases of those
+    numbers are run, and a patch that writes a mean still takes it over all of them.
     """
     design = list(design)
     listed = list(cases.values())
     able = takers(engine, listed, (patch for _, patch in design), past_stop="skip")
-    rows = run_patches(engine, listed, {p: own.places for p, own in able.items()}, _written)
+    run = partial(_written, only=None if only is None else [cases[number] for number in only])
+    rows = run_patches(engine, listed, {p: own.places for p, own in able.items()}, run)
     rows["pair"] = np.take(list(cases), rows["pair"])
     numbers = {patch: number for number, patch in enumerate(able)}
     labels = pd.DataFrame([labels for labels, _ in design])

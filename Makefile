@@ -36,7 +36,7 @@ calibration := calibration errors_by_n
 mechanism := claims
 depth := mechanism carrier_split
 carrier-map := verdicts carrier_split localization controls reach first_log
-training-curves := curves milestones
+training-curves := curves milestones model_log
 STUDIES ?= training-curves calibration mechanism depth gpt2-chain carrier-map convergence
 
 findings: $(STUDIES:%=findings-%)  ## Rerun studies, resumably: make findings STUDIES=calibration

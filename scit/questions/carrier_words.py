@@ -14,7 +14,7 @@ import pandas as pd
 
 from ..pairs.sources import OracleInputs
 from ..patching import CLEAN, HIDDEN, Patch
-from .carrier_rules import LATENT, PROMPT, SEGMENTS, WHOLE, Call
+from .carrier_rules import LATENT, PROMPT, SEGMENTS, WHOLE, Call, Step
 from ..study.gate import COLUMNS, MIN_PAIRS, Check, Thresholds, at_chance
 from ..study.request import next_command
 from ..study.result import Provenance, Sentence, Summary, sample_notes
@@ -28,15 +28,19 @@ def _count(check: Check, noun: str = "") -> str:
 
 def _moved(call: Call, patch: Patch, first: bool = False) -> Iterator[Sentence]:
     """How often one patch moved the answer, if it was run."""
-    if scored := call.check("bound" if patch == WHOLE else "transfers", patch):
-        what = describe(patch).replace(" + ", " and ")
-        text = f"Given its {what}, it ranked that answer first in {_count(scored)}"
-        if first:
-            text = f"Given another problem's {what}, the model ranked that problem's answer first"
-            text += f" in {_count(scored, ' pairs')}"
-        if written := call.check("decodes", patch):
-            text += f", and wrote it in {_count(written)}"
-        yield Sentence(f"{text}.", "localization")
+    ranked = call.check("bound" if patch == WHOLE else "transfers", patch)
+    if not ranked:
+        return
+    what = describe(patch).replace(" + ", " and ")
+    if first:
+        text = f"Given another problem's {what}, the model ranked that problem's answer first"
+        text += f" in {_count(ranked, ' pairs')}"
+    else:
+        text = f"Given its {what}, it ranked that answer first in {_count(ranked)}"
+    written = call.check("decodes", patch)
+    if written:
+        text += f", and wrote it in {_count(written)}"
+    yield Sentence(f"{text}.", "localization")
 
 # %% ../../nbs/07_questions/34_carrier_words.ipynb #scope
 def _scope(about: Mapping[str, Any]) -> Iterator[Sentence]:
@@ -52,18 +56,23 @@ def _scope(about: Mapping[str, Any]) -> Iterator[Sentence]:
 
 # %% ../../nbs/07_questions/34_carrier_words.ipynb #selected
 def _selected(call: Call, about: Provenance) -> Iterator[Sentence]:
-    if chosen := about.get("selection"):
-        kept, tried = f"{chosen['kept']:,}", f"{chosen['tried']:,}"
-        scope = f"This verdict is about the {kept} solved pairs that were kept of {tried} tried"
-        if not (call.competent and chosen["kept"]):
-            scope = f"Of {tried} pairs tried, {kept} had both problems solved"
-        accuracy = f"{chosen['accuracy']:.2f} [{chosen['low']:.2f}, {chosen['high']:.2f}]"
-        text = f"{scope}; before that selection the model's accuracy was {accuracy}"
-        yield Sentence(f"{text}, against {chosen['guess']:.2f} for a blind guess.", "gate")
+    selection = about.get("selection")
+    if not selection:
+        return
+    kept = selection["kept"]
+    tried = selection["tried"]
+    if call.competent and kept:
+        scope = f"This verdict is about the {kept:,} solved pairs that were kept of {tried:,} tried"
+    else:
+        scope = f"Of {tried:,} pairs tried, {kept:,} had both problems solved"
+    accuracy = f"{selection['accuracy']:.2f} [{selection['low']:.2f}, {selection['high']:.2f}]"
+    text = f"{scope}; before that selection the model's accuracy was {accuracy}"
+    yield Sentence(f"{text}, against {selection['guess']:.2f} for a blind guess.", "gate")
 
 # %% ../../nbs/07_questions/34_carrier_words.ipynb #unpatched
 def _unpatched(call: Call) -> Iterator[Sentence]:
-    own, other = call.check("accuracy", CLEAN), call.check("accuracy", None)
+    own = call.check("accuracy", CLEAN)
+    other = call.check("accuracy", None)
     if own and other:
         decoded = own.measures and own.measures[0].decoded
         did = "wrote the right answer to" if decoded else "ranked the right answer first for"
@@ -71,14 +80,20 @@ def _unpatched(call: Call) -> Iterator[Sentence]:
         yield Sentence(f"{text} of the problems matched with them.", "gate")
 
 # %% ../../nbs/07_questions/34_carrier_words.ipynb #active
-def _active(call: Call) -> tuple[Patch, Patch]:
-    region, rival = SEGMENTS if call.stronger == "latent" else SEGMENTS[::-1]
-    return replace(region, hidden=bool(call.needs_hidden)), rival
+def _active(call: Call) -> Patch:
+    region = LATENT if call.stronger == "latent" else PROMPT
+    return replace(region, hidden=bool(call.needs_hidden))
+
+
+def _rival(call: Call) -> Patch:
+    return PROMPT if call.stronger == "latent" else LATENT
 
 # %% ../../nbs/07_questions/34_carrier_words.ipynb #controls
 def _controls(call: Call) -> Iterator[Sentence]:
-    if part := {"k": ("keys", "values"), "v": ("values", "keys")}.get(call.component or ""):
-        yield Sentence("Its {} are enough, and its {} are not.".format(*part), "localization")
+    if call.component == "k":
+        yield Sentence("Its keys are enough, and its values are not.", "localization")
+    elif call.component == "v":
+        yield Sentence("Its values are enough, and its keys are not.", "localization")
     else:
         yield Sentence("The test does not single out its keys or its values.", "localization")
     equals = [c.subject for c in call.checks if c.test == "beats" and c.passed is False]
@@ -94,11 +109,11 @@ def _controls(call: Call) -> Iterator[Sentence]:
 
 # %% ../../nbs/07_questions/34_carrier_words.ipynb #necessity
 def _needed(call: Call) -> Iterator[Sentence]:
-    active, rival = _active(call)
-    if not (call.necessity and (hurts := call.check("hurts", active))):
+    hurts = call.check("hurts", _active(call))
+    if not (call.necessity and hurts):
         yield Sentence("Whether it is also needed was not tested.", "corruption")
         return
-    than = f"than corrupting the {describe(rival)}"
+    than = f"than corrupting the {describe(_rival(call))}"
     conclusion = {
         "full": f"far more {than}, so it is also needed (full necessity)",
         "partial": f"more {than}, but too little to show it fully needed (partial necessity)",
@@ -138,7 +153,8 @@ def _level(call: Call, patch: Patch, bars: Thresholds) -> str:
 
 
 def _lesson(call: Call, bars: Thresholds) -> str:
-    latent, prompt = (_level(call, patch, bars) for patch in SEGMENTS)
+    latent = _level(call, LATENT, bars)
+    prompt = _level(call, PROMPT, bars)
     if latent == prompt:
         neither = "neither the latents nor the prompt transfer alone"
         both = f"the latents and the prompt both {latent} transfer".replace("yes ", "")
@@ -164,8 +180,9 @@ def _failed_test(call: Call, patch: Patch, rival: Patch | None = None) -> str:
     misses = [
         _missed(ranked, f"the {name}'s ranked rate"),
         _missed(call.check("decodes", patch), f"the {name}'s written rate"),
-        rival and _missed(call.check("inert", rival), f"the {describe(rival)}'s ranked rate"),
     ]
+    if rival:
+        misses.append(_missed(call.check("inert", rival), f"the {describe(rival)}'s ranked rate"))
     return next(filter(None, misses), "")
 
 # %% ../../nbs/07_questions/34_carrier_words.ipynb #reason
@@ -175,7 +192,7 @@ def _diffuse(call: Call, bars: Thresholds) -> tuple[str, str]:
         f"A call needs one of them to reach {bars.floor:.2f}, both ranked and written, "
         f"with the other at {bars.ceiling:.2f} or less."
     )
-    return lesson, f"So {lesson}. {needs} {_failed_test(call, *_active(call))}"
+    return lesson, f"So {lesson}. {needs} {_failed_test(call, _active(call), _rival(call))}"
 
 
 def _gate_failed(call: Call, about: Provenance) -> tuple[str, str]:
@@ -190,7 +207,7 @@ def _gate_failed(call: Call, about: Provenance) -> tuple[str, str]:
 
 def _hidden(call: Call) -> tuple[str, str]:
     text = "So the hidden state is the carrier, and no part of the cache is named."
-    failed = _failed_test(call, *_active(call))
+    failed = _failed_test(call, _active(call), _rival(call))
     return "the fed-back vector carries the answer by itself", f"{text} {failed}"
 
 
@@ -239,7 +256,8 @@ def _rerun(about: Provenance, **changes: object) -> str:
 
 # %% ../../nbs/07_questions/34_carrier_words.ipynb #below
 def _below_gate(call: Call, about: Provenance) -> tuple[str, str]:
-    own, share = call.check("accuracy", CLEAN), call.solvable
+    own = call.check("accuracy", CLEAN)
+    share = call.solvable
     look = "See what the model writes, and check that it was loaded as it was trained:"
     if not (own and own.n) or share is None:
         return look, next_command(about, "accuracy")
@@ -249,14 +267,18 @@ def _below_gate(call: Call, about: Provenance) -> tuple[str, str]:
     if not share:
         return f"{keeps}. {look}", next_command(about, "accuracy")
     text = f"{keeps}: those in which the model solves both problems."
-    if (own.low or 0) <= (guess := about.get("guess", 0)):
+    guess = about.get("guess", 0)
+    if (own.low or 0) <= guess:
         text += f" It makes a call only if the model beats a blind guess ({guess:.2f})."
     return text, _rerun(about, solved=True)
 
 # %% ../../nbs/07_questions/34_carrier_words.ipynb #more
 def _more_pairs(call: Call, about: Provenance) -> tuple[str, str]:
-    n, chosen = about.get("n", 32), about.get("selection")
-    if about.get("supply", n + 1) <= n or (chosen and chosen["kept"] < n):
+    n = about.get("n", 32)
+    selection = about.get("selection")
+    list_used_up = about.get("supply", n + 1) <= n
+    search_ran_dry = selection and selection["kept"] < n
+    if list_used_up or search_ran_dry:
         return "More pairs could settle it. Give more problems, and run again:", _rerun(about)
     more = min(max(4 * n, 128), about.get("supply", 100_000))
     return "More pairs could settle it:", _rerun(about, n=more)
@@ -290,27 +312,33 @@ def advice(call: Call, about: Provenance) -> tuple[str, str] | tuple[None, None]
     return text, next_command(about, "routes")
 
 # %% ../../nbs/07_questions/34_carrier_words.ipynb #doubts
-_DETAILS = {5: "keys against values", 6: "necessity"}
+_DETAILS = {Step.CONTROLS: "keys against values", Step.NECESSITY: "necessity"}
+
+
+def _quoted(check: Check) -> str:
+    row = dict(zip(COLUMNS, check.cells(), strict=True))
+    return f"'{check.question}' at {row['rate or difference']}, needing {row['needs']}"
 
 
 def _doubts(call: Call) -> Iterator[str]:
-    if call.borderline and (close := [check for check in call.checks if check.pivotal]):
-        listed = "; ".join(
-            f"'{c.question}' at {c.cells()[2]}, needing {c.cells()[4]}" for c in close
-        )
-        yield f"Borderline: more pairs could change the headline. It turns on {listed}."
-    steps = {check.step for check in call.checks if check.borderline and check.deciding}
-    if details := [name for step, name in _DETAILS.items() if step in steps]:
+    pivotal = [_quoted(check) for check in call.checks if check.pivotal]
+    if call.borderline and pivotal:
+        yield f"Borderline: more pairs could change the headline. It turns on {'; '.join(pivotal)}."
+    close_steps = {check.step for check in call.checks if check.borderline and check.deciding}
+    details = [name for step, name in _DETAILS.items() if step in close_steps]
+    if details:
         yield f"More pairs could change what is said of {' and '.join(details)}."
-    if skipped := [check for check in call.checks if check.passed is None]:
-        patches = dict.fromkeys(describe(check.needed) for check in skipped)
-        yield f"Not run: {'; '.join(patches)}."
+    skipped = dict.fromkeys(describe(check.needed) for check in call.checks if check.passed is None)
+    if skipped:
+        yield f"Not run: {'; '.join(skipped)}."
 
 # %% ../../nbs/07_questions/34_carrier_words.ipynb #caveats
 def _caveats(about: Provenance) -> Iterator[str | None]:
-    if (units := about.get("recipients", 0)) and units < about.get("n_used", 0):
+    units = about.get("recipients", 0)
+    if 0 < units < about.get("n_used", 0):
         yield f"The pairs have only {units:,} distinct recipients; the intervals allow for that."
-    if (chance := about.get("chance", 0)) > 0.25:
+    chance = about.get("chance", 0)
+    if chance > 0.25:
         yield f"A guess among the options wins {chance:.2f}; the thresholds are rescaled to that."
     for name, error in about.get("failed", {}).items():
         yield f"The verdict stands, but '{name}' failed after it: {error}"
@@ -319,29 +347,44 @@ def _caveats(about: Provenance) -> Iterator[str | None]:
 # %% ../../nbs/07_questions/34_carrier_words.ipynb #headline
 def headline(call: Call, about: Provenance) -> str:
     """The call in one line."""
-    if call.segment:
-        text = f"The {call.segment} cache carries the answer"
-        text += ", together with the fed-back vector" * bool(call.needs_hidden)
-    else:
+    if not call.segment:
         text = f"No call: {reason(call, about)[0]}"
-    return text + " (borderline)" * (call.borderline and any(c.pivotal for c in call.checks))
+    elif call.needs_hidden:
+        text = f"The {call.segment} cache carries the answer, together with the fed-back vector"
+    else:
+        text = f"The {call.segment} cache carries the answer"
+    if call.borderline and any(check.pivotal for check in call.checks):
+        text += " (borderline)"
+    return text
 
 # %% ../../nbs/07_questions/34_carrier_words.ipynb #answer
+def _deciding_patches(call: Call) -> list[Patch]:
+    """The patches whose rates the outcome rests on."""
+    match call.no_call_kind:
+        case None if call.needs_hidden:
+            return [_active(call), _rival(call), replace(_active(call), hidden=False)]
+        case None:
+            return [_active(call), _rival(call)]
+        case "hidden":
+            return [HIDDEN, *SEGMENTS]
+        case "whole_cache":
+            return [*SEGMENTS, WHOLE]
+        case "unspecific":
+            random = next(check.subject for check in call.checks if check.test == "beats")
+            return [replace(random or LATENT, source="oracle")]
+        case _:
+            return list(SEGMENTS)
+
+
 def _answer(call: Call, about: Provenance) -> Iterator[Sentence]:
-    kind, active = call.no_call_kind, _active(call)
-    shown = {"hidden": (HIDDEN, *SEGMENTS), "whole_cache": (*SEGMENTS, WHOLE), None: active}
-    patches = shown.get(kind, SEGMENTS) + ((replace(active[0], hidden=False),) * active[0].hidden)
-    if kind == "unspecific":
-        tried = next(check.subject for check in call.checks if check.test == "beats")
-        patches = (replace(tried or LATENT, source="oracle"),)
+    kind = call.no_call_kind
     yield from _scope(about)
     yield from _selected(call, about)
-    for place, patch in enumerate(patches):
-        yield from _moved(call, patch, first=not place)
+    for place, patch in enumerate(_deciding_patches(call)):
+        yield from _moved(call, patch, first=place == 0)
     if kind and call.competent:
-        yield Sentence(
-            reason(call, about)[1], "controls" if kind == "unspecific" else "localization"
-        )
+        topic = "controls" if kind == "unspecific" else "localization"
+        yield Sentence(reason(call, about)[1], topic)
     yield from _unpatched(call)
     if kind and not call.competent:
         yield Sentence(reason(call, about)[1], "gate")
@@ -384,4 +427,5 @@ def short_call(call: Call) -> str:
     """The call, or the kind of no-call."""
     if not call.segment:
         return f"no call: {_SHORT.get(call.no_call_kind or '', call.no_call_kind)}"
-    return describe(_active(call)[0]) + " (borderline)" * call.borderline
+    name = describe(_active(call))
+    return f"{name} (borderline)" if call.borderline else name

@@ -8,7 +8,7 @@ __all__ = ['GRID', 'carrier_patch', 'diagnose']
 # %% ../../nbs/07_questions/40_protocol.ipynb #imports
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from json import loads
 from typing import Any
@@ -24,6 +24,7 @@ from ..engine.summaries import run_patches, takers
 from ..models import LatentModel
 from ..narrowing import narrow
 from ..pairs import Pair
+from ..pairs.sources import oracle_inputs
 from ..patching import CLEAN, HIDDEN, Patch
 from .carrier_rules import Setting, gate_measures
 from .verdicts import Verdict, judge
@@ -35,27 +36,30 @@ from ..study.subjects import Asked
 from ..study.transcripts import with_thoughts
 
 # %% ../../nbs/07_questions/40_protocol.ipynb #measured
+@dataclass(frozen=True)
+class _Reading:
+    """How a patched run is read."""
+
+    decoded: bool  # by what the model writes, as well as by rank
+    oracle_alone: bool
+
+
 def _measured(
-    engine: Engine, pairs: Sequence[Pair], patches: Sequence[Patch], decoded: bool
+    engine: Engine, pairs: Sequence[Pair], patches: Sequence[Patch], reading: _Reading
 ) -> pd.DataFrame:
-    rows = engine.interchange(pairs, patches, decode=decoded)
-    if not decoded:
+    if reading.oracle_alone:
+        pairs = [Pair(p.source, p.recipient, p.candidates, options=p.options) for p in pairs]
+    rows = engine.interchange(pairs, patches, decode=reading.decoded)
+    if not reading.decoded:
         rows = rows.assign(decoded=None, text=None, decoded_win=None)
     rows = rows.rename(columns={"label": "measure", "text": "decoded_text"})
+    if reading.oracle_alone:
+        alone = Measure(None)
+        rows = rows.assign(measure=str(alone), key=alone.key, target="counterfactual")
+        rows["target_win"] = rows["counterfactual_win"]
+        if reading.decoded:
+            rows["decoded_win"] = rows["decoded"] == "counterfactual"
     return rows.drop(columns="answer", errors="ignore").astype({"decoded_win": "boolean"})
-
-
-def _oracle_alone(
-    engine: Engine, pairs: Sequence[Pair], patches: Sequence[Patch], decoded: bool
-) -> pd.DataFrame:
-    turned = [Pair(p.source, p.recipient, p.candidates, options=p.options) for p in pairs]
-    rows = _measured(engine, turned, patches, decoded)
-    alone = Measure(None)
-    rows = rows.assign(measure=str(alone), key=alone.key, target="counterfactual")
-    rows["target_win"] = rows["counterfactual_win"]
-    if decoded:
-        rows["decoded_win"] = (rows["decoded"] == "counterfactual").astype("boolean")
-    return rows
 
 # %% ../../nbs/07_questions/40_protocol.ipynb #record
 class _Record:
@@ -90,14 +94,17 @@ class _Record:
 
     def extend(self, measures: Iterable[Measure], end: int) -> None:
         """Run these measures up to pair `end`."""
-        jobs: dict[tuple[Any, bool], dict[Patch, tuple[int, ...]]] = defaultdict(dict)
-        for measure in sorted(dict.fromkeys(measures), key=lambda measure: not measure.decoded):
-            places = self.advance(measure, end) if self.reached.get(measure, 0) < end else ()
+        jobs: dict[_Reading, dict[Patch, tuple[int, ...]]] = defaultdict(dict)
+        decoded_first = sorted(dict.fromkeys(measures), key=lambda measure: not measure.decoded)
+        for measure in decoded_first:
+            if self.reached.get(measure, 0) >= end:
+                continue
+            places = self.advance(measure, end)
             if places:
-                read = _measured if measure.patch else _oracle_alone
-                jobs[read, measure.decoded][measure.patch or CLEAN] = places
-        for (read, decoded), patches in jobs.items():
-            run = partial(read, decoded=decoded)
+                reading = _Reading(measure.decoded, oracle_alone=measure.patch is None)
+                jobs[reading][measure.patch or CLEAN] = places
+        for reading, patches in jobs.items():
+            run = partial(_measured, reading=reading)
             self.tables.append(run_patches(self.engine, self.pairs, patches, run))
 
     def rows(self, columns: list[str] | slice = slice(None)) -> pd.DataFrame:
@@ -192,8 +199,10 @@ def _propose(record: _Record, selection: Sequence[Pair], carrier: Patch) -> dict
     engine = record.engine
     floor = at_chance(record.limits, chance_of(selection)).floor
     proposals = narrow(engine, selection, carrier, floor)
-    if (block := proposals.get("layers")) and block.layers:
-        if rest := tuple(set(range(engine.model.layers)) - set(block.layers)):
+    block = proposals.get("layers")
+    if block and block.layers:
+        rest = tuple(set(range(engine.model.layers)) - set(block.layers))
+        if rest:
             proposals["other_layers"] = replace(block, layers=rest, hidden=False)
     return proposals
 
@@ -252,6 +261,7 @@ def _finished(record: _Record, verdict: Verdict, settings: dict[str, Any], full:
         thresholds=asdict(record.limits),
         n_used=len(pairs),
         recipients=rows["unit"].nunique(),
+        oracle=asdict(oracle_inputs(pairs.values())),
         chance=chance_of(record.pairs),
         guess=best_guess(list(pairs.values()), sample.ranked),
         unavailable=[measure.key for measure in record.not_run],
@@ -302,8 +312,9 @@ def diagnose(
         "full": full,
         "battery": battery,
         "experiments": names,
+        "quick": quick,
+        "thresholds": limits,
     }
-    settings |= {"quick": quick, "thresholds": limits}
     full = full or experiments is not None
     if full and quick:
         raise InputError("full runs everything on every pair, and quick stops early; choose one.")

@@ -128,13 +128,22 @@ def _lines(rows: pd.DataFrame, evidence: Evidence) -> dict[Patch | None, Line]:
     }
     lines = {}
     for code, patch in enumerate(map(patch_of, keys)):
-        scored, written = (evidence.rates.get(Measure(patch, how), _NEVER) for how in (False, True))
-        line: Line = {"measure": str(Measure(patch)), "family": _family(patch), "n": scored.n}
-        line |= {"wins": round(scored.value * scored.n), "target_win": scored.value}
-        line |= {"low": scored.low, "high": scored.high}
-        line |= {name: float(mean[code]) for name, mean in means.items()}
-        line |= {"decoded_n": written.n, "decoded_win": written.value}
-        lines[patch] = line | {"decoded_low": written.low, "decoded_high": written.high}
+        scored = evidence.rates.get(Measure(patch), _NEVER)
+        written = evidence.rates.get(Measure(patch, decoded=True), _NEVER)
+        lines[patch] = {
+            "measure": str(Measure(patch)),
+            "family": _family(patch),
+            "n": scored.n,
+            "wins": round(scored.value * scored.n),
+            "target_win": scored.value,
+            "low": scored.low,
+            "high": scored.high,
+            **{name: float(mean[code]) for name, mean in means.items()},
+            "decoded_n": written.n,
+            "decoded_win": written.value,
+            "decoded_low": written.low,
+            "decoded_high": written.high,
+        }
     return lines
 
 # %% ../../nbs/07_questions/36_verdicts.ipynb #changes
@@ -145,7 +154,8 @@ def changed(limits: Thresholds, changes: Changes) -> Thresholds:
     """`limits` with some thresholds replaced, or all of them."""
     if isinstance(changes, Thresholds):
         return changes
-    if unknown := set(changes or {}) - set(vars(limits)):
+    unknown = set(changes or {}) - set(vars(limits))
+    if unknown:
         known = ", ".join(vars(limits))
         raise InputError(f"There is no threshold {min(unknown)!r}. Choose from: {known}.")
     return replace(limits, **changes or {})
@@ -177,7 +187,8 @@ class Digest:
 
     def judge(self, changes: Changes = None) -> Verdict:
         """The verdict under changed thresholds. Each is worked out once."""
-        if (limits := changed(self.limits, changes)) not in self.verdicts:
+        limits = changed(self.limits, changes)
+        if limits not in self.verdicts:
             self.verdicts[limits] = judge(self.evidence, replace(self.setting, limits=limits))
         return self.verdicts[limits]
 
@@ -223,9 +234,14 @@ def call_of(verdict: Verdict) -> str:
 def _judged(verdict: Verdict, changes: Changes) -> Any:
     known = verdict.digest()
     limits = changed(known.limits, changes)
-    kept: dict[str, Any] = {"rows": verdict.rows, "pairs": verdict.pairs, "tables": verdict.tables}
-    kept |= {"about": verdict.about | {"thresholds": vars(limits)}, "example": verdict.example}
-    again = replace(known.judge(limits), **kept)
+    again = replace(
+        known.judge(limits),
+        rows=verdict.rows,
+        pairs=verdict.pairs,
+        tables=verdict.tables,
+        about=verdict.about | {"thresholds": vars(limits)},
+        example=verdict.example,
+    )
     vars(again)["_digest"] = replace(known, setting=replace(known.setting, limits=limits))
     return again
 
@@ -236,7 +252,8 @@ LINE = ["n", *SPLIT, "call", "segment", *ENDS, *(f"{name}_written" for name in S
 
 
 def _line(verdict: Verdict) -> Line:
-    known, counts = verdict.digest(), []
+    known = verdict.digest()
+    counts = []
     line: Line = dict.fromkeys(LINE, np.nan)
     line |= {"call": call_of(verdict), "segment": None if verdict.wanted else verdict.segment}
     for name, patch in SPLIT.items():
@@ -248,12 +265,15 @@ def _line(verdict: Verdict) -> Line:
     return line | {"n": min(counts, default=known.rates[CLEAN]["n"])}
 
 # %% ../../nbs/07_questions/36_verdicts.ipynb #headline-rates
-ACCURACY, LATENT, PROMPT = "Accuracy", "Latent cache", "Prompt cache"
+ACCURACY = "Accuracy"
+LATENT = "Latent cache"
+PROMPT = "Prompt cache"
 GAP = "Latent \N{MINUS SIGN} prompt"
 
 
 def _rates(verdict: Verdict) -> dict[str, Rate]:
-    evidence, rates = verdict.digest().evidence, {}
+    evidence = verdict.digest().evidence
+    rates = {}
     measures = {ACCURACY: Measure(CLEAN, decoded=Measure(CLEAN, decoded=True) in evidence.rates)}
     if verdict.competent:
         for name, patch in {LATENT: Patch(), PROMPT: Patch(segment="prompt")}.items():
@@ -291,7 +311,9 @@ _STAGES = {  # A family of patches: its title, and the table of the battery that
 
 
 def _not_run(verdict: Verdict) -> dict[str, str]:
-    about, known, reasons = verdict.about, verdict.digest(), {}
+    about = verdict.about
+    known = verdict.digest()
+    reasons = {}
     for family, (title, table) in _STAGES.items():
         if not (known.family(family) or table in verdict.tables or verdict.segment):
             reasons[title] = "The rule stopped at an earlier step."

@@ -73,6 +73,7 @@ class Provenance(TypedDict, total=False):
     trained: int  # rows of a file left out because the model was trained on them
     set_aside: int  # pairs left out because their prompts differ in length
     solved: bool
+    oracle: dict[str, Any]  # the inputs that a verdict's oracles change, and those they leave alone
     selection: Selection
     thoughts: ThoughtCounts  # of the problems that were used
     unselected_thoughts: ThoughtCounts  # of the sample's first, solved or not

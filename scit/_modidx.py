@@ -3731,6 +3731,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'scit/training/known_routes.py'),
                                             'scit.training.known_routes._through': ( '08_training/known_routes.html#_through',
                                                                                      'scit/training/known_routes.py'),
+                                            'scit.training.known_routes.check_coverage': ( '08_training/known_routes.html#check_coverage',
+                                                                                           'scit/training/known_routes.py'),
                                             'scit.training.known_routes.check_routes': ( '08_training/known_routes.html#check_routes',
                                                                                          'scit/training/known_routes.py')},
             'scit.training.loop': { 'scit.training.loop._Run': ('08_training/training.html#_run', 'scit/training/loop.py'),

@@ -15,9 +15,9 @@ axes:
     - chance
     - two ways
     - variable stop
-    - trained, direct, half right
+    - trained, direct, often wrong
     - trained, direct, two options
-    - trained, latents, half right
+    - trained, latents, often wrong
     - trained, entries, two options
     - trained, feedback
     - trained, two routes

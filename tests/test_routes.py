@@ -3,6 +3,8 @@
 import json
 from dataclasses import replace
 from functools import cache
+from itertools import permutations, product
+from random import Random
 
 import numpy as np
 import pytest
@@ -10,6 +12,8 @@ import pytest
 import scit
 from scit import Patch
 from scit.basics import NotApplicable
+from scit.cli import main
+from scit.pair_files import write_pairs
 from scit.questions.route_rule import HELD, ROUTES
 from scit.templates import Problem
 from scit.training.known_routes import WIRED
@@ -162,3 +166,43 @@ def test_the_prompt_figure_marks_the_words_that_change_and_keeps_dollars_as_text
     assert labels == ["A", "B", "C"]
     with pytest.raises(scit.InputError, match="no such pair"):
         routed.prompt_figure(1000)
+
+
+def puzzle(form, name, aside, is_wumpus):
+    """A question that turns on its first fact, as an item of a benchmark file."""
+    if form == "prontoqa":
+        ends = ("not red", "red")
+        question, answer = f"True or false: {name} is red.", str(is_wumpus)
+    else:
+        ends = ("a tumpus", "a zorpus")
+        question, answer = f"Is {name} a zorpus or tumpus?", f"{name} is {ends[is_wumpus]}."
+    first = f"{name} is a {'wumpus' if is_wumpus else 'lempus'}."
+    rules = [f"Every lempus is {ends[0]}.", f"Every wumpus is {ends[1]}."]
+    text = " ".join([first, *rules, "Every {} is a {}.".format(*aside), question])
+    return {"question": text, "steps": [first, rules[is_wumpus]], "answer": answer}
+
+
+@pytest.mark.parametrize("form", ["prontoqa", "prosqa"])
+def test_a_model_that_cannot_see_its_latents_reads_a_puzzles_edit_directly(tmp_path, form):
+    asides = permutations([f"{letter}ompus" for letter in "bcdfgh"], 2)
+    items = [puzzle(form, *choice) for choice in product(["Sue", "Tom"], asides, [False, True])]
+    Random(0).shuffle(items)
+    for name, part in {"train.json": items[:70], "test.json": items[70:]}.items():
+        (tmp_path / name).write_text(json.dumps(part))
+    recipe = {"data": str(tmp_path / "train.json"), "objective": "pause", "steps": 2}
+    recipe |= {"model": {"layers": 1}, "updates": 80, "batch_size": 16, "learning_rate": 0.01}
+    recipe |= {"blind": [{"reader": "answer", "to": ["latent", "last_latent"]}]}
+    scit.train(recipe, tmp_path / "model", planted="direct", evaluate_every=80, evaluate_on=8)
+    routed = scit.routes(scit.load(tmp_path / "model"), tmp_path / "test.json", 16)
+    assert routed.routes == {"distance 2": "direct"}
+
+
+def test_the_command_finds_the_route_of_a_files_pairs_and_can_be_repeated(tmp_path, capsys):
+    pairs = pairs_of(scit.routes(engine("tiny-sum"), "balls", 20, timeline=False))
+    write_pairs(pairs[:20], tmp_path / "own.csv")  # which differ in A
+    first, again = str(tmp_path / "first"), str(tmp_path / "again")
+    assert main(["routes", "--pairs", str(tmp_path / "own.csv"), "--quick", "--out", first]) == 0
+    assert "The edit reaches the answer through the latents." in capsys.readouterr().out
+    assert json.loads((tmp_path / "first/routes.json").read_text())["inputs"][0]["n"] == 20
+    assert main(["rerun", first, "--out", again]) == 0
+    assert "The answer and its figures are the stored ones." in capsys.readouterr().out

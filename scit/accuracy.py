@@ -69,24 +69,36 @@ def answers(
     by_latents: bool = False,
     expected: Sequence[object] | str | None = None,
 ) -> pd.DataFrame:
-    """The greedy reply to each problem; with `by_latents`, after fewer latents too."""
-    engine, items = as_engine(model), _as_problems(problems, expected)
-    prompts, fewer = [item.prompt for item in items], _fewer(engine.model) if by_latents else []
-    patches = [*(Patch(count + 1, None, resume=False) for count in fewer), Patch(segment=None)]
-    replies, tables = engine.replies(prompts, patches, past_stop="skip"), []
-    known = {"prompt": prompts, "expected": [item.answer or None for item in items]}
-    for place, latents in enumerate([*fewer, engine.model.steps]):
-        texts = list(replies.loc[replies["patch"] == place, "text"])
-        said = [_read(engine.model, *reply) for reply in zip(texts, items, strict=True)]
-        tables.append(pd.DataFrame({"latents": latents, **known, "text": texts, "answer": said}))
-    rows = pd.concat(tables, ignore_index=True)
-    unknown = rows["expected"].isna()
-    correct = rows["answer"] == pd.Series([canonical(item.answer) for item in items] * len(tables))
-    return rows.assign(
-        correct=correct.astype("boolean").mask(unknown) if unknown.any() else correct,
-        unparseable=rows["answer"].isna(),
-        options=[len(item.options) for item in items] * len(tables),
-    )
+    """The greedy reply to each problem; with `by_latents`, after fewer latents too.
+
+    `problems` are `Problem`s or plain questions. `expected` gives the latter their answers.
+    """
+    engine = as_engine(model)
+    items = _as_problems(problems, expected)
+    prompts = [item.prompt for item in items]
+    fewer = _fewer(engine.model) if by_latents else []
+    patches = {count: Patch(count + 1, None, resume=False) for count in fewer}
+    patches[engine.model.steps] = Patch(segment=None)
+    replies = engine.replies(prompts, list(patches.values()), past_stop="skip")
+
+    lines = []
+    for place, latents in enumerate(patches):
+        texts = replies.loc[replies["patch"] == place, "text"]
+        for item, text in zip(items, texts, strict=True):
+            said = _read(engine.model, text, item)
+            line = {
+                "latents": latents,
+                "prompt": item.prompt,
+                "expected": item.answer or None,
+                "text": text,
+                "answer": said,
+                "correct": said == canonical(item.answer) if item.answer else None,
+                "unparseable": said is None,
+                "options": len(item.options),
+            }
+            lines.append(line)
+    rows = pd.DataFrame(lines)
+    return rows.astype({"correct": "boolean"}) if rows["expected"].isna().any() else rows
 
 # %% ../nbs/05_study/35_accuracy.ipynb #accuracy
 def accuracy(rows: pd.DataFrame) -> pd.DataFrame:
@@ -110,6 +122,7 @@ def _identity(about: Mapping[str, Any]) -> dict[str, Any]:
     plain = json.loads(json.dumps(about, default=str))
     request = plain.pop("request", {})
     plain.pop("date", None)
+    plain.pop("batch_sizes", None)
     if request:
         plain |= request["settings"] | {"set of problems": request["data_hash"]}
     return plain

@@ -162,6 +162,7 @@ def _accuracy(job: Job, sample: Any) -> None:
     if job.out:
         measure.check_accuracy_out(job.out, about, job.overwrite)
     rows = measure.answers(sample.engine, problems, by_latents)
+    about["batch_sizes"] = sample.engine.batch_sizes
     for row in rows[rows["latents"] == sample.model.steps].head(3).to_dict("records"):
         click.echo(
             f"{row['prompt']!r}\n  wrote {row['text']!r}, "

@@ -89,7 +89,8 @@ def rate_of(wins: ArrayLike, *units: ArrayLike) -> dict[str, Any]:
 # %% ../../nbs/05_study/30_measure.ipynb #mean-of
 def mean_of(values: ArrayLike, *units: ArrayLike, name: str = "value") -> dict[str, Any]:
     """The count, mean and interval of any values, which `units` label by cluster."""
-    sample, prefix = np.asarray(values, float), "" if name == "value" else f"{name}_"
+    sample = np.asarray(values, float)
+    prefix = "" if name == "value" else f"{name}_"
     low, high = mean_interval(sample, *units)
     return {
         "n": len(sample),
@@ -278,7 +279,8 @@ def ask(
 # %% ../../nbs/05_study/30_measure.ipynb #describe
 def describe_rows(patch: Patch, rows: pd.DataFrame, pairs: Sequence[Pair]) -> dict[str, Any]:
     """What every row of a table says besides its numbers."""
-    steps, used = rows["step"].unique(), rows["pair"].unique()
+    steps = rows["step"].unique()
+    used = rows["pair"].unique()
     empty = (
         patch.segment == "latent" and patch.component != "residual" and not rows["entries"].any()
     )
@@ -286,12 +288,31 @@ def describe_rows(patch: Patch, rows: pd.DataFrame, pairs: Sequence[Pair]) -> di
         "candidates": min(len(pairs[place].candidates) for place in used),
         "set_aside": len(pairs) - len(used),
         "step": float(steps[0]) if len(steps) == 1 else np.nan,
-        "note": "The latent tail is empty at this step." * empty,
+        "note": "The latent tail is empty at this step." if empty else "",
         "target": patch.target,
         "patch": str(patch),
     }
 
 # %% ../../nbs/05_study/30_measure.ipynb #measure
+def _pooled_row(
+    patches: Sequence[Patch],
+    ran: Mapping[Patch, pd.DataFrame],
+    pairs: Sequence[Pair],
+    summary: Callable[[pd.DataFrame], dict[str, Any]],
+) -> dict[str, Any]:
+    """The row for patches that share their labels."""
+    first = patches[0]
+    draws = [ran[patch].assign(patch=draw) for draw, patch in enumerate(patches) if patch in ran]
+    if draws:
+        rows = pd.concat(draws)
+        row = summary(rows) | describe_rows(first, rows, pairs)
+    else:
+        row = {"n": 0, "set_aside": len(pairs), "target": first.target, "patch": str(first)}
+    if len(patches) > 1:
+        row["patch"] = f"{len(patches)} patches"
+    return row
+
+
 def measure(
     model: Model,
     pairs: Sequence[Pair],
@@ -299,24 +320,29 @@ def measure(
     run: Run = Engine.interchange,
     summary: Callable[[pd.DataFrame], dict[str, Any]] = summarise,
 ) -> pd.DataFrame:
-    """One row for each distinct set of labels in `design`."""
-    engine, cells, records = as_engine(model), defaultdict(list), []
+    """Run a design, and give one row with a rate for each distinct set of labels in it.
+
+    `design` holds (labels, patch) pairs, and the labels become columns. `run` says how a patched
+    rollout is read, and `summary` turns one row's raw rows into its numbers.
+    """
+    engine = as_engine(model)
+    by_labels = defaultdict(list)
     for labels, patch in design:
-        cells[tuple(labels.items())].append(patch)
-    if not cells or not pairs:
+        by_labels[tuple(labels.items())].append(patch)
+    if not by_labels or not pairs:
         raise InputError("There is nothing to run; give at least one pair and one patch.")
-    able = _sorted_out(engine, pairs, [patch for cell in cells.values() for patch in cell])
-    ran = run_patches(engine, pairs, {patch: own.places for patch, own in able.items()}, run)
-    ran["unit"] = recipients(pairs)[ran["pair"]]
-    by_number = dict(list(ran.groupby("patch")))
-    found = {patch: by_number[i] for i, patch in enumerate(able) if i in by_number}
-    for key, cell in cells.items():
-        row = {"n": 0, "set_aside": len(pairs), "target": cell[0].target, "patch": str(cell[0])}
-        if parts := [found[p].assign(patch=draw) for draw, p in enumerate(cell) if p in found]:
-            rows = pd.concat(parts)
-            row = summary(rows) | describe_rows(cell[0], rows, pairs)
-        row["note"] = row.get("note") or able[cell[0]].reason
-        records.append(dict(key) | row | ({"patch": f"{len(cell)} patches"} if cell[1:] else {}))
+
+    able = _sorted_out(engine, pairs, [patch for same in by_labels.values() for patch in same])
+    rows = run_patches(engine, pairs, {patch: own.places for patch, own in able.items()}, run)
+    rows["unit"] = recipients(pairs)[rows["pair"]]
+    numbered = list(able)
+    ran = {numbered[number]: own for number, own in rows.groupby("patch")}
+
+    records = []
+    for key, patches in by_labels.items():
+        row = _pooled_row(patches, ran, pairs, summary)
+        row["note"] = row.get("note") or able[patches[0]].reason
+        records.append(dict(key) | row)
     columns = max(records, key=len)
     return pd.DataFrame(records, columns=list(columns)).assign(evidence="causal")
 
@@ -347,7 +373,8 @@ def swapped(pairs: Sequence[Pair]) -> list[Pair]:
 def set_apart(selection_pairs: Sequence[Pair], pairs: Sequence[Pair]) -> list[Pair]:
     """Those of `selection_pairs` that are not among `pairs`."""
     scored = {(pair.recipient, pair.source) for pair in pairs}
-    if kept := [pair for pair in selection_pairs if (pair.recipient, pair.source) not in scored]:
+    kept = [pair for pair in selection_pairs if (pair.recipient, pair.source) not in scored]
+    if kept:
         return kept
     raise NotApplicable(
         "The selection pairs must differ from the pairs that are scored; "

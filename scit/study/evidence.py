@@ -62,7 +62,9 @@ class Estimate:
 # %% ../../nbs/05_study/10_evidence.ipynb #from-outcomes
 @lru_cache(2**16)  # The same few counts recur in every cell of a grid.
 def _rate(rate: float, n: int, worth: float, sequential: bool) -> Estimate:
-    return Estimate(rate, *(anytime_interval if sequential else wilson)(rate * worth, worth), n)
+    interval = anytime_interval if sequential else wilson
+    low, high = interval(rate * worth, worth)
+    return Estimate(rate, low, high, n)
 
 
 def estimate(wins: ArrayLike, units: ArrayLike | None = None, sequential: bool = False) -> Estimate:
@@ -79,11 +81,10 @@ class Outcomes(NamedTuple):
     units: NDArray[Any]
     wins: NDArray[Any]
 
-
-def _shared(first: Outcomes, second: Outcomes) -> tuple[NDArray[Any], ...]:
-    """The wins of each, and the units, on the pairs that both were run on."""
-    _, a, b = np.intersect1d(first.pairs, second.pairs, assume_unique=True, return_indices=True)
-    return first.wins[a], second.wins[b], first.units[a]
+    def shared_with(self, other: "Outcomes") -> "Outcomes":
+        """The outcomes on the pairs that both were run on, in order of pair."""
+        _, at, _ = np.intersect1d(self.pairs, other.pairs, assume_unique=True, return_indices=True)
+        return Outcomes(self.pairs[at], self.units[at], self.wins[at])
 
 # %% ../../nbs/05_study/10_evidence.ipynb #evidence
 @dataclass(frozen=True)
@@ -101,35 +102,42 @@ class Evidence:
             return None
         if not self.outcomes or self.sequential:
             return self.rates[first] - self.rates[second]
-        a, b, units = _shared(self.outcomes[first], self.outcomes[second])
-        if not len(a):
+        one = self.outcomes[first].shared_with(self.outcomes[second])
+        other = self.outcomes[second].shared_with(one)
+        if not len(one.pairs):
             return None
-        return Estimate(float(a.mean() - b.mean()), *difference_interval(a, b, units), len(a))
+        low, high = difference_interval(one.wins, other.wins, one.units)
+        return Estimate(float(one.wins.mean() - other.wins.mean()), low, high, len(one.pairs))
 
     def both(self, first: Measure, second: Measure) -> float | None:
         """The share of pairs on which both measures won, if that is known."""
         if first not in self.outcomes or second not in self.outcomes:
             return None
-        a, b, _ = _shared(self.outcomes[first], self.outcomes[second])
-        return float((a * b).mean())
+        one = self.outcomes[first].shared_with(self.outcomes[second])
+        other = self.outcomes[second].shared_with(one)
+        return float((one.wins * other.wins).mean())
 
 # %% ../../nbs/05_study/10_evidence.ipynb #from-rows
 def from_rows(rows: pd.DataFrame, sequential: bool = False) -> Evidence:
     """From rows with `key`, `pair`, `unit`, `target_win`, `own_win` and `decoded_win`."""
     codes, keys = rows["key"].factorize()
-    pairs, units, own = (rows[name].to_numpy() for name in ("pair", "unit", "own_win"))
-    scored, written = (
-        rows[name].astype("boolean").to_numpy(float, na_value=np.nan)
-        for name in ("target_win", "decoded_win")
-    )
-    outcomes, owns = {}, {}
+    pairs = rows["pair"].to_numpy()
+    units = rows["unit"].to_numpy()
+    own_wins = rows["own_win"].to_numpy()
+    wins_if_decoded = {
+        decoded: rows[column].astype("boolean").to_numpy(float, na_value=np.nan)
+        for decoded, column in ((False, "target_win"), (True, "decoded_win"))
+    }
+    outcomes = {}
+    own = {}
     for code, patch in enumerate(map(patch_of, keys)):
-        owns[patch] = float(own[codes == code].mean())
-        for decoded, wins in ((False, scored), (True, written)):
-            if (ran := (codes == code) & ~np.isnan(wins)).any():
+        own[patch] = float(own_wins[codes == code].mean())
+        for decoded, wins in wins_if_decoded.items():
+            ran = (codes == code) & ~np.isnan(wins)
+            if ran.any():
                 outcomes[Measure(patch, decoded)] = Outcomes(pairs[ran], units[ran], wins[ran])
     rates = {key: estimate(one.wins, one.units, sequential) for key, one in outcomes.items()}
-    return Evidence(rates, owns, outcomes, sequential)
+    return Evidence(rates, own, outcomes, sequential)
 
 # %% ../../nbs/05_study/10_evidence.ipynb #from-rates
 def from_rates(rates: Mapping[Measure, tuple[float, int]]) -> Evidence:

@@ -113,7 +113,11 @@ class Check:
 
     @property
     def question(self) -> str:
-        about = "matched " * (not self.subject) if self.step == 1 else describe(self.subject)
+        """The check as a question that has the answer yes or no."""
+        if self.step == 1:
+            about = "" if self.subject else "matched "
+        else:
+            about = describe(self.subject)
         text = _QUESTIONS[self.test].format(about)
         return text[0].upper() + text[1:]
 
@@ -127,7 +131,8 @@ class Check:
         ran = self.value is not None
         number = f"{self.value:.2f} [{self.low:.2f}, {self.high:.2f}]" if ran else ""
         answer = "not run" if not ran else "yes" if self.passed else "no"
-        answer += ", close" * (self.borderline and self.deciding)
+        if self.borderline and self.deciding:
+            answer += ", close"
         needs = f"{self.relation} {self.threshold:.2f}"
         return str(self.step), self.question, number, str(self.n or ""), needs, answer
 
@@ -147,7 +152,8 @@ def compare(check: Check, found: Estimate | None) -> Check:
     """`check`, with its outcome for this estimate."""
     if found is None:
         return check
-    bar, excess = check.threshold, round(found.value - check.threshold, 9)
+    bar = check.threshold
+    excess = round(found.value - bar, 9)
     holds = {">=": excess >= 0, "<=": excess <= 0, "<": excess < 0, "low >": found.low > bar}
     outcome = "passed" if holds[check.relation] else "failed"
     straddles = found.low < bar < found.high and check.relation != "low >"

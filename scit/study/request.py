@@ -175,7 +175,8 @@ def next_command(about: Mapping[str, Any], question: str, **settings: Any) -> st
 def folder_for(request: Request) -> Path:
     """A folder under outputs/ that no other request has."""
     record = request.to_dict()
-    model, subject = record["model"], record["subject"]
+    model = record["model"]
+    subject = record["subject"]
     words = [] if request.question == "verdict" else [request.question]
     words.append(PurePath(model.get("model", "model")).name)
     words.append(PurePath(subject.get(request.holds, request.holds)).name)

@@ -110,10 +110,12 @@ def provenance(
 def _thought_notes(about: Mapping[str, Any]) -> list[str]:
     if "thoughts" not in about:
         return []
-    used, model = about["thoughts"], about["model"]
+    used = about["thoughts"]
+    model = about["model"]
     unselected = about.get("unselected_thoughts")
     counts = used if used["rollouts"] else about["unselected_thoughts"]
-    total, notes = counts["rollouts"], []
+    total = counts["rollouts"]
+    notes = []
     if model.get("before_answer"):
         notes.append("Each rollout was closed just before it first stated its answer.")
     how = ", by their likeliest tokens" if model["latent"].startswith("soft") else ""
@@ -145,7 +147,8 @@ def sample_notes(about: Mapping[str, Any]) -> list[str]:
     model = about.get("model", {})
     notes.append(about.get("outside_support") or "")
     if model.get("steps_differ_from_training"):
-        used, trained = model["steps"], model["trained_steps"]
+        used = model["steps"]
+        trained = model["trained_steps"]
         notes.append(f"This run used {used} latents, and the model was trained with {trained}.")
     notes.append(model.get("assumed") or "")
     if model.get("planted"):
@@ -218,19 +221,22 @@ def _paragraphs(summary: Summary) -> list[str]:
     return [" ".join(sentence.text for sentence in part) for part in parts if part]
 
 
+def _aligned(table: pd.DataFrame) -> str:
+    rows = [list(map(str, table.columns)), *table.astype(str).to_numpy().tolist()]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
 def as_text(summary: Summary, width: int = 100) -> str:
     """A summary for a terminal."""
     wrap = textwrap.TextWrapper(width, break_on_hyphens=False, break_long_words=False).fill
     blocks = [summary.headline, *map(wrap, _paragraphs(summary))]
-    if steps := [
-        summary.advice and wrap(summary.advice),
-        summary.command and f"  {summary.command}",
-    ]:
-        blocks.append("\n".join(filter(None, steps)))
+    next_step = [wrap(summary.advice)] if summary.advice else []
+    if summary.command:
+        next_step.append(f"  {summary.command}")
+    blocks.append("\n".join(next_step))
     if summary.table is not None:
-        table = [list(map(str, summary.table)), *summary.table.astype(str).to_numpy().tolist()]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        blocks.append("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table))
+        blocks.append(_aligned(summary.table))
     blocks.append(wrap(" ".join(f"{term}: {meaning}" for term, meaning in summary.terms.items())))
     return "\n\n".join(filter(None, blocks))
 
@@ -251,7 +257,8 @@ def as_card(summary: Summary) -> str:
     if summary.table is not None:
         body = "".join(row(cells, "td") for cells in summary.table.to_numpy())
         parts.append(f"<table>{row(summary.table, 'th')}{body}</table>")
-    if terms := [f"{tag('b', term)}: {html.escape(text)}" for term, text in summary.terms.items()]:
+    terms = [f"{tag('b', term)}: {html.escape(text)}" for term, text in summary.terms.items()]
+    if terms:
         parts.append(f'<p style="font-size:85%">{" ".join(terms)}</p>')
     colour = {"latent": "#0173b2", "prompt": "#de8f05"}.get(summary.tone, "#949494")
     style = f"border-left:6px solid {colour};padding:.2em 1em"

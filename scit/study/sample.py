@@ -392,6 +392,8 @@ def _provenance(sample: Sample, request: Request, texts: object) -> Provenance:
     about |= sample._listed.counts
     if subject.tasks:
         about["outside_support"] = outside_support(subject.tasks, sample.model)
+    if texts is not None:
+        about["batch_sizes"] = sample.engine.batch_sizes
     if "accuracy" in vars(sample):  # It is not measured just to be recorded.
         about["sample_accuracy"] = sample.accuracy.to_dict()
     return about

@@ -24,40 +24,50 @@ from .stats import difference_interval
 
 # %% ../nbs/06_battery/10_controls.ipynb #design
 def _by_source(pairs: Sequence[Pair], carrier: Patch, states: dict[str, bool]) -> Design:
+    """The carrier from each source that the pairs have, in each of `states`."""
     names = dict.fromkeys(name for pair in pairs for name in pair.names)
     return [
-        ({"source": name, "state": state}, vary(carrier, source=name, hidden=hidden))
-        for name, (state, hidden) in product(names, states.items())
+        ({"source": name, "state": state}, vary(carrier, source=name, hidden=states[state]))
+        for name, state in product(names, states)
         if name not in ("recipient", "corruption")
     ]
 
 # %% ../nbs/06_battery/10_controls.ipynb #gap
-def _gap(oracle: pd.DataFrame | None, other: pd.DataFrame | None) -> tuple[float, float, float]:
-    if oracle is None or other is None or (both := oracle.merge(other, on=["pair", "unit"])).empty:
-        return np.nan, np.nan, np.nan
-    first, second = (both[f"target_win_{side}"].astype(float) for side in "xy")
-    return first.mean() - second.mean(), *difference_interval(first, second, both["unit"])
+def _gap(oracle: pd.DataFrame | None, other: pd.DataFrame | None) -> dict[str, float]:
+    """The oracle's rate less another source's, with its interval, from the rows of each."""
+    both = pd.DataFrame()
+    if oracle is not None and other is not None:
+        both = oracle.merge(other, on=["pair", "unit"], suffixes=("_oracle", "_other"))
+    if both.empty:
+        return {"gap": np.nan, "gap_low": np.nan, "gap_high": np.nan}
+    first = both["target_win_oracle"].astype(float)
+    second = both["target_win_other"].astype(float)
+    low, high = difference_interval(first, second, both["unit"])
+    return {"gap": first.mean() - second.mean(), "gap_low": low, "gap_high": high}
 
 # %% ../nbs/06_battery/10_controls.ipynb #sources
 def source_controls(model: Model, pairs: Sequence[Pair], carrier: Patch) -> pd.DataFrame:
-    """The carrier taken from each source, with how far each falls short of the oracle."""
-    engine, wins = as_engine(model), {}
+    """The carrier taken from each source. `gap` is how far each falls short of the oracle."""
+    engine = as_engine(model)
     require("controls", engine.model, pairs)
+    wins = {}  # by source, and by whether h was taken too
 
     def keeping_wins(rows: pd.DataFrame) -> dict[str, Any]:
-        wins[rows["source"].iloc[0], rows["hidden"].iloc[0]] = rows[["pair", "unit", "target_win"]]
+        first = rows.iloc[0]
+        wins[first["source"], first["hidden"]] = rows[["pair", "unit", "target_win"]]
         return summarise(rows)
 
     table = measure(engine, pairs, _by_source(pairs, carrier, STATES), summary=keeping_wins)
-    table[["gap", "gap_low", "gap_high"]] = [
-        _gap(wins.get(("oracle", STATES[state])), wins.get((source, STATES[state])))
-        for source, state in zip(table["source"], table["state"], strict=True)
+    gaps = [
+        _gap(wins.get(("oracle", hidden)), wins.get((source, hidden)))
+        for source, hidden in zip(table["source"], table["state"].map(STATES), strict=True)
     ]
-    return table
+    return table.join(pd.DataFrame(gaps))
 
 # %% ../nbs/06_battery/10_controls.ipynb #entropy
 def _entropy(answers: "pd.Series[Any]") -> float:
-    shares = np.unique(answers, return_counts=True)[1] / len(answers)
+    _, counts = np.unique(answers, return_counts=True)
+    shares = counts / len(answers)
     return float((shares * np.log2(1 / shares)).sum())
 
 
@@ -84,12 +94,14 @@ def decoded_controls(
 
     Greedy decoding is run with and without `h`; sampling, only as the carrier has it.
     """
-    states = {name: h for name, h in STATES.items() if not sampling or h == carrier.hidden}
+    states = STATES
+    if sampling:
+        states = {name: hidden for name, hidden in STATES.items() if hidden == carrier.hidden}
     run = partial(Engine.decode, sampling=sampling)
     table = measure(model, pairs, _by_source(pairs, carrier, states), run, summarise_replies)
     return table.assign(rate_kind="sampled" if sampling else "greedy")
 
-# %% ../nbs/06_battery/10_controls.ipynb #sampled
+
 def sampled_controls(
     model: Model, pairs: Sequence[Pair], carrier: Patch, seed: int = 0
 ) -> pd.DataFrame:

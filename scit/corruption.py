@@ -34,13 +34,13 @@ def damaged(patch: Patch, how: str = "matched") -> Patch:
     plain = {"source": "oracle", "write": "source", "direction": None, "seed": 0}
     return vary(patch, **plain | DAMAGE[how])
 
-# %% ../nbs/06_battery/15_corruption.ipynb #components
+# %% ../nbs/06_battery/15_corruption.ipynb #damage-regions
 def _by_component(region: Patch, components: Sequence[str]) -> dict[str, Patch]:
     if not region.segment:  # h has no keys or values
         return {"none": region}
     return {part: vary(region, component=COMPONENTS[part]) for part in components}
 
-# %% ../nbs/06_battery/15_corruption.ipynb #damage-regions
+
 def damage_regions(
     model: Model,
     pairs: Sequence[Pair],
@@ -49,9 +49,10 @@ def damage_regions(
     components: Sequence[str] = ("K", "V", "K/V"),
 ) -> pd.DataFrame:
     """Each kind of damage, to each component of each named region."""
+    regions = {"nothing": CLEAN, **regions}
     design = []
-    for how, (name, region) in product(damage, {"nothing": CLEAN, **regions}.items()):
-        for part, patch in _by_component(region, components).items():
+    for how, name in product(damage, regions):
+        for part, patch in _by_component(regions[name], components).items():
             labels = {"damage": how, "region": name, "component": part}
             design.append((labels, damaged(patch, how) if patch != CLEAN else CLEAN))
     return measure(model, pairs, design)
@@ -60,12 +61,17 @@ def damage_regions(
 def corruption_scan(
     model: Model, pairs: Sequence[Pair], carrier: Patch, damage: Iterable[str] = ("matched",)
 ) -> pd.DataFrame:
-    """Damage by segment, layer group and component, at the carrier's step."""
+    """Damage by segment, layer group and component, at the carrier's step.
+
+    `damage` lists any of `matched`, `zero` and `mean`. `rate` is how often the model keeps its
+    own answer, so a low rate marks a region that is needed.
+    """
     check_region(carrier, "corruption_scan", "align", "hold", "once")
     engine = as_engine(model)
     when = {name: getattr(carrier, name) for name in ("step", "back", "align", "once")}
     regions = {name: vary(segment=segment, **when) for name, segment in SEGMENTS.items()}
     regions["h only"] = h_alone(carrier)
+    carried = f"{carrier.segment} + h" if carrier.hidden else carrier.segment
     for name, group in named_groups(engine.model.layers).items():
-        regions[f"{carrier.segment}{' + h' * carrier.hidden}: {name}"] = vary(carrier, layers=group)
+        regions[f"{carried}: {name}"] = vary(carrier, layers=group)
     return damage_regions(engine, pairs, regions, damage)

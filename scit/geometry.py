@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .basics import NotApplicable
-from .engine import as_engine
+from .engine import Engine, as_engine
 from .engine.summaries import NOT_CAUSAL, Model, mean_of, recipients, takers
 from .pairs import Pair
 from .patching import Patch
@@ -24,64 +24,85 @@ from .probes import readable, region_features
 from .stats import linear_cka
 
 # %% ../nbs/06_battery/40_geometry.ipynb #cosines
+def _unit_rows(rows: NDArray[Any]) -> NDArray[Any]:
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+
+
 def paired_cosines(first: NDArray[Any], second: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     """Each row's cosine with its own row of `second`, and its mean cosine with the others."""
-    a, b = (rows / np.linalg.norm(rows, axis=1, keepdims=True) for rows in (first, second))
-    paired = (a * b).sum(1)
-    return paired, (a @ b.sum(0) - paired) / (len(a) - 1)
+    first = _unit_rows(first)
+    second = _unit_rows(second)
+    paired = (first * second).sum(1)
+    with_all = first @ second.sum(0)
+    return paired, (with_all - paired) / (len(first) - 1)
 
 # %% ../nbs/06_battery/40_geometry.ipynb #gap-terms
 def gap_terms(first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
     """One term for each row, whose mean is the paired less the off-diagonal cosine."""
-    a, b = (rows / np.linalg.norm(rows, axis=1, keepdims=True) for rows in (first, second))
-    return ((a - a.mean(0)) * (b - b.mean(0))).sum(1) * len(a) / (len(a) - 1)
+    first = _unit_rows(first)
+    second = _unit_rows(second)
+    products = (first - first.mean(0)) * (second - second.mean(0))
+    return products.sum(1) * len(first) / (len(first) - 1)
 
 # %% ../nbs/06_battery/40_geometry.ipynb #wordings
+def _in_both_wordings(engine: Engine, pairs: Sequence[Pair], carrier: Patch) -> list[Pair]:
+    """One pair for each distinct oracle whose entries can be read in both of its wordings."""
+    by_oracle = {pair.source: pair for pair in pairs if "cross_template" in pair.sources}
+    having = list(by_oracle.values())[:2000]
+    prompts = [pair.get(name) for pair in having for name in ("oracle", "cross_template")]
+    able = {prompt.text for prompt in readable(engine, prompts, carrier)}
+    return [pair for pair in having if {pair.source, pair.get("cross_template").text} <= able]
+
+
 def cross_template_geometry(model: Model, pairs: Sequence[Pair], carrier: Patch) -> pd.DataFrame:
     """Per layer group, how alike a problem's entries are in two wordings. `value` is the gap."""
-    engine, records = as_engine(model), []
-    having = {pair.source: pair for pair in pairs if "cross_template" in pair.sources}
-    twins = [(p.get("oracle"), p.get("cross_template")) for p in having.values()][:2000]
-    able = {one.text for one in readable(engine, [one for twin in twins for one in twin], carrier)}
-    if len(twins := [twin for twin in twins if {one.text for one in twin} <= able]) < 2:
+    engine = as_engine(model)
+    pairs = _in_both_wordings(engine, pairs, carrier)
+    if len(pairs) < 2:
         raise NotApplicable("This needs at least two pairs with a cross_template source.")
-    ours, theirs = (region_features(engine, side, carrier) for side in zip(*twins, strict=True))
-    for name in ours:
-        first, second = ours[name].astype(float), theirs[name].astype(float)
+    original = region_features(engine, [pair.get("oracle") for pair in pairs], carrier)
+    reworded = region_features(engine, [pair.get("cross_template") for pair in pairs], carrier)
+    records = []
+    for name in original:
+        first = original[name].astype(float)
+        second = reworded[name].astype(float)
         paired, others = paired_cosines(first, second)
-        means = {"paired": paired.mean(), "off_diagonal": others.mean()}
-        means["cka"] = linear_cka(first, second)
-        records.append({"layers": name, **mean_of(gap_terms(first, second)), **means})
+        row = {"layers": name, **mean_of(gap_terms(first, second))}
+        row |= {"paired": paired.mean(), "off_diagonal": others.mean()}
+        records.append(row | {"cka": linear_cka(first, second)})
     return pd.DataFrame(records).assign(patch=str(carrier), evidence=NOT_CAUSAL)
 
 # %% ../nbs/06_battery/40_geometry.ipynb #spectrum
 def spectrum(matrix: Tensor) -> dict[str, float]:
     """The norm, stable rank and centred effective rank; a rank is 0 where nothing differs."""
     matrix = matrix.cpu()  # Not every accelerator has an SVD.
-    plain, centred = (torch.linalg.svdvals(m) for m in (matrix, matrix - matrix.mean(0)))
+    plain = torch.linalg.svdvals(matrix)
+    centred = torch.linalg.svdvals(matrix - matrix.mean(0))
     entropy = torch.special.entr(centred / centred.sum()).sum()
     found = {"norm": plain.norm(), "stable rank": (plain.norm() / plain[0]) ** 2}
     found["effective rank"] = entropy.exp()
     return {name: float(value.nan_to_num(0)) for name, value in found.items()}
 
 # %% ../nbs/06_battery/40_geometry.ipynb #differences
-def _spectra(model: Model, pairs: Sequence[Pair], patch: Patch) -> pd.DataFrame:
-    found = {
-        index: spectrum((after - before).flatten(0, 3))
-        for index, before, after in (as_engine(model).entries(pairs, patch) if pairs else ())
-        if before.numel()
-    }
+def _spectra(engine: Engine, pairs: Sequence[Pair], patch: Patch) -> pd.DataFrame:
+    """The `spectrum` of what `patch` changes, by the place of each pair that has such entries."""
+    found = {}
+    for place, before, after in engine.entries(pairs, patch) if pairs else ():
+        if before.numel():
+            found[place] = spectrum((after - before).flatten(0, 3))
     return pd.DataFrame.from_dict(found, orient="index")
 
 # %% ../nbs/06_battery/40_geometry.ipynb #difference-ranks
 def difference_ranks(model: Model, pairs: Sequence[Pair]) -> pd.DataFrame:
     """The size and rank of the oracle-minus-recipient K/V difference in each segment."""
-    engine, records = as_engine(model), []
+    engine = as_engine(model)
+    records = []
     patches = {"latent tail": Patch(), "prompt prefix": Patch(segment="prompt")}
     for segment, patch in patches.items():
         taking = takers(engine, pairs, [patch])[patch]
-        able, reason = [pairs[place] for place in taking.places], taking.reason
-        found = _spectra(engine, able, patches[segment])
+        reason = taking.reason
+        able = [pairs[place] for place in taking.places]
+        found = _spectra(engine, able, patch)
         for name in ("norm", "stable rank", "effective rank"):
             row: dict[str, Any] = {"n": 0, "note": reason or "The latent tail is empty."}
             if len(found):

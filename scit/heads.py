@@ -35,7 +35,7 @@ def head_scan(model: Model, pairs: Sequence[Pair], carrier: Patch) -> pd.DataFra
     table = measure(engine, pairs, design)
     return table.sort_values("margin", ascending=False, kind="stable", ignore_index=True)
 
-# %% ../nbs/06_battery/25_heads.ipynb #sites-of
+
 def sites_of(table: pd.DataFrame) -> list[Site]:
     """A table's sites, in its order."""
     return list(zip(table["layer"].tolist(), table["head"].tolist(), strict=True))
@@ -44,15 +44,20 @@ def sites_of(table: pd.DataFrame) -> list[Site]:
 def rank_heads(
     model: Model, pairs: Sequence[Pair], carrier: Patch, confirm: int = 8
 ) -> pd.DataFrame:
-    """The carrier's sites, best first: screened by gradient, and the best patched exactly."""
+    """The carrier's sites, best first.
+
+    All are screened by gradient, in the column `screen`. The `confirm` best are then patched
+    exactly; the others have `n` = 0 and no margin.
+    """
     engine = as_engine(model)
     sites = sites_in(engine, carrier)
     if confirm < 1:
         raise InputError(f"Ranking heads takes a confirm of at least 1, not {confirm}.")
-    estimate = engine.gradients(usable(engine, pairs, carrier), carrier)[0].mean(0)
-    screen = pd.DataFrame(
-        [(*site, float(estimate[site])) for site in sites], columns=["layer", "head", "screen"]
-    ).sort_values("screen", ascending=False, kind="stable")
+    effects, _ = engine.gradients(usable(engine, pairs, carrier), carrier)
+    estimate = effects.mean(0)
+    screen = pd.DataFrame(sites, columns=["layer", "head"])
+    screen["screen"] = [float(estimate[site]) for site in sites]
+    screen = screen.sort_values("screen", ascending=False, kind="stable")
     exact = head_scan(engine, pairs, vary(carrier, sites=sites_of(screen)[:confirm]))
     rest = screen[confirm:].assign(n=0, note="Screened only.", evidence="estimate, not causal")
     table = pd.concat([exact.merge(screen), rest], ignore_index=True)
@@ -68,16 +73,20 @@ def head_pareto(
     draws: int = 8,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """The best heads, ranked on `selection_pairs`, against random sets of the same size."""
+    """The best heads, ranked on `selection_pairs`, against random sets of the same size.
+
+    Each of `sizes` is scored on `pairs`. The random rows pool `draws` orders, drawn from `seed`.
+    """
     if draws < 2:
         raise InputError(f"The random curve's interval takes at least 2 draws, not {draws}.")
-    engine, rng = as_engine(model), random.Random(seed)
+    engine = as_engine(model)
     ranked = sites_of(rank_heads(engine, set_apart(selection_pairs, pairs), carrier, confirm=16))
-    orders = [("ranked", ranked)]
-    orders += [("random", rng.sample(sorted(ranked), len(ranked))) for _ in range(draws)]
-    design = [
-        ({"heads": size, "choice": name}, vary(carrier, sites=order[:size]))
-        for size in sorted({min(size, len(ranked)) for size in sizes})
-        for name, order in (orders if size < len(ranked) else orders[:2])  # one way to take all
-    ]
+    rng = random.Random(seed)
+    shuffles = [rng.sample(sorted(ranked), len(ranked)) for _ in range(draws)]
+    design = []
+    for size in sorted({min(size, len(ranked)) for size in sizes}):
+        design.append(({"heads": size, "choice": "ranked"}, vary(carrier, sites=ranked[:size])))
+        takes_all = size == len(ranked)  # There is one way to do that.
+        for order in shuffles[:1] if takes_all else shuffles:
+            design.append(({"heads": size, "choice": "random"}, vary(carrier, sites=order[:size])))
     return measure(engine, pairs, design)

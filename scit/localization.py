@@ -8,7 +8,7 @@ __all__ = ['segment_split', 'named_groups', 'typical_stop', 'group_scan', 'block
 
 # %% ../nbs/06_battery/05_localization.ipynb #imports
 from collections.abc import Iterable, Sequence
-from itertools import product
+from itertools import compress, product
 
 import numpy as np
 import pandas as pd
@@ -31,21 +31,16 @@ from .patching import HIDDEN, Patch, layer_groups, span_label
 
 # %% ../nbs/06_battery/05_localization.ipynb #segments
 def segment_split(model: Model, pairs: Sequence[Pair], back: int = 0) -> pd.DataFrame:
-    """Every segment, component and state, `back` steps before the stop."""
-    design = [
-        (
-            {"segment": segment, "component": component, "state": state},
-            vary(
-                segment=SEGMENTS[segment], component=COMPONENTS[component], hidden=hidden, back=back
-            ),
-        )
-        for segment, component, (state, hidden) in product(SEGMENTS, COMPONENTS, STATES.items())
-    ]
-    empty = Patch(window=0, back=back)  # an interchange of no entries
-    design += [
-        ({"segment": "no cache", "component": "none", "state": state}, vary(empty, hidden=hidden))
-        for state, hidden in STATES.items()
-    ]
+    """Swap each segment's keys, values or both, with or without h, `back` steps from the stop."""
+    design = []
+    for segment, component, state in product(SEGMENTS, COMPONENTS, STATES):
+        region = vary(segment=SEGMENTS[segment], component=COMPONENTS[component])
+        labels = {"segment": segment, "component": component, "state": state}
+        design.append((labels, vary(region, hidden=STATES[state], back=back)))
+    no_entries = Patch(window=0, back=back)
+    for state, hidden in STATES.items():
+        labels = {"segment": "no cache", "component": "none", "state": state}
+        design.append((labels, vary(no_entries, hidden=hidden)))
     return measure(model, pairs, design)
 
 # %% ../nbs/06_battery/05_localization.ipynb #groups
@@ -64,23 +59,14 @@ def group_scan(
 ) -> pd.DataFrame:
     """The carrier's segment by layer group, component and state, at each of `backs`."""
     engine = as_engine(model)
-    groups, reach = named_groups(engine.model.layers), max(typical_stop(engine, pairs), 1)
-    design = [
-        (
-            {"back": back, "layers": name, "component": component, "state": state},
-            vary(
-                carrier,
-                back=back,
-                layers=groups[name],
-                component=COMPONENTS[component],
-                hidden=hidden,
-            ),
-        )
-        for back, name, component, (state, hidden) in product(
-            backs, groups, COMPONENTS, STATES.items()
-        )
-        if back < reach
-    ]
+    groups = named_groups(engine.model.layers)
+    reach = max(typical_stop(engine, pairs), 1)
+    backs = [back for back in backs if back < reach]
+    design = []
+    for back, name, component, state in product(backs, groups, COMPONENTS, STATES):
+        region = vary(carrier, layers=groups[name], component=COMPONENTS[component])
+        labels = {"back": back, "layers": name, "component": component, "state": state}
+        design.append((labels, vary(region, back=back, hidden=STATES[state])))
     return measure(engine, pairs, design)
 
 # %% ../nbs/06_battery/05_localization.ipynb #blocks
@@ -102,14 +88,15 @@ def suffix_windows(
 ) -> pd.DataFrame:
     """The last 0, 1, 2, ... latent entries, in the carrier's component and layers."""
     engine = as_engine(model)
-    if (step := carrier.step_for(int(engine.stops(pairs).max()))) < 2:
+    step = carrier.step_for(int(engine.stops(pairs).max()))
+    if step < 2:
         raise NotApplicable(
             "There is no latent entry to take a suffix of; it takes two latent steps."
         )
-    design = [
-        ({"window": k, "state": state}, vary(carrier, segment="latent", window=k, hidden=hidden))
-        for k, (state, hidden) in product(spaced(step, points), STATES.items())
-    ]
+    design = []
+    for window, state in product(spaced(step, points), STATES):
+        patch = vary(carrier, segment="latent", window=window, hidden=STATES[state])
+        design.append(({"window": window, "state": state}, patch))
     return measure(engine, pairs, design)
 
 # %% ../nbs/06_battery/05_localization.ipynb #backs
@@ -142,17 +129,31 @@ def step_scan(
     return measure(engine, pairs, design)
 
 # %% ../nbs/06_battery/05_localization.ipynb #stop-split
+_BY_STOP = {
+    "latent K/V + h": Patch(hidden=True),
+    "last 2 K/V + h": Patch(hidden=True, window=2),
+    "last 1 K/V + h": Patch(hidden=True, window=1),
+    "latent V + h": Patch(hidden=True, component="v"),
+    "latent K + h": Patch(hidden=True, component="k"),
+    "latent K/V": Patch(),
+    "h only": HIDDEN,
+    "prompt K/V": Patch(segment="prompt"),
+}
+
+
 def stop_split(model: Model, pairs: Sequence[Pair]) -> pd.DataFrame:
     """Table 34's patches on all pairs, and on those with equal and with unequal stops."""
-    engine, joint = as_engine(model), Patch(hidden=True)
+    engine = as_engine(model)
     require("stop", engine.model)
-    patches = {"latent K/V + h": joint}
-    patches |= {f"last {k} K/V + h": vary(joint, window=k) for k in (2, 1)}
-    patches |= {f"latent {part} + h": vary(joint, component=COMPONENTS[part]) for part in "VK"}
-    patches |= {"latent K/V": Patch(), "h only": HIDDEN, "prompt K/V": Patch(segment="prompt")}
-    equal, tables = engine.stops(pairs) == engine.stops(swapped(pairs)), []
-    for group, members in {"all": equal | ~equal, "equal": equal, "unequal": ~equal}.items():
-        if chosen := [pair for pair, member in zip(pairs, members, strict=True) if member]:
-            design = [({"stops": group, "object": name}, patch) for name, patch in patches.items()]
-            tables.append(measure(engine, chosen, design))
+    equal = engine.stops(pairs) == engine.stops(swapped(pairs))
+    groups = {
+        "all": list(pairs),
+        "equal": list(compress(pairs, equal)),
+        "unequal": list(compress(pairs, ~equal)),
+    }
+    tables = []
+    for group, members in groups.items():
+        if members:
+            design = [({"stops": group, "object": name}, patch) for name, patch in _BY_STOP.items()]
+            tables.append(measure(engine, members, design))
     return pd.concat(tables, ignore_index=True)

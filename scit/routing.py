@@ -48,7 +48,8 @@ def field_tokens(model: Model, pairs: Sequence[Pair], field: str) -> float:
     """The mean number of tokens in a field, over the recipients that have it."""
     span = as_engine(model).model.token_span
     having = [pair for pair in pairs if field in pair.recipient_fields]
-    return float(np.mean([len(span(p.recipient, p.recipient_fields[field])) for p in having]))
+    lengths = [len(span(pair.recipient, pair.recipient_fields[field])) for pair in having]
+    return float(np.mean(lengths))
 
 # %% ../nbs/06_battery/20_routing.ipynb #field-routing
 def field_routing(model: Model, pairs: Sequence[Pair]) -> pd.DataFrame:
@@ -57,7 +58,8 @@ def field_routing(model: Model, pairs: Sequence[Pair]) -> pd.DataFrame:
     require("fields", engine.model, pairs)
     design = [
         ({"region": name, "source": source}, vary(patch, source=source))
-        for (name, patch), source in product(_regions(pairs).items(), ("oracle", "random"))
+        for name, patch in _regions(pairs).items()
+        for source in ("oracle", "random")
     ]
     sizes = {name: field_tokens(engine, pairs, name) for name in field_patches(pairs)}
     table = measure(engine, pairs, design)
@@ -76,38 +78,34 @@ def field_corruption(
 def time_scan(model: Model, pairs: Sequence[Pair], points: int = 12) -> pd.DataFrame:
     """K/V interchange of each segment, at up to `points` steps."""
     engine = as_engine(model)
-    design = [
-        (
-            {"back": back, "segment": name, "state": state},
-            vary(segment=SEGMENTS[name], hidden=hidden, back=back),
-        )
-        for back in steps_back(engine, pairs, points)
-        for name, (state, hidden) in product(SEGMENTS, STATES.items())
-    ]
+    design = []
+    for back, segment, state in product(steps_back(engine, pairs, points), SEGMENTS, STATES):
+        patch = vary(segment=SEGMENTS[segment], hidden=STATES[state], back=back)
+        design.append(({"back": back, "segment": segment, "state": state}, patch))
     return measure(engine, pairs, design)
 
 # %% ../nbs/06_battery/20_routing.ipynb #cut-short
-def _read(engine: Engine, pairs: Sequence[Pair], patch: Patch) -> pd.DataFrame:
-    return engine.interchange(pairs, [patch], decode=True)
-
-
 def _cut_short(
     engine: Engine, pairs: Sequence[Pair], whole: pd.DataFrame, patch: Patch
 ) -> pd.DataFrame:
+    """The rows of the `whole` rollouts, run again with `patch` wherever they reach its step."""
     longer = np.flatnonzero(whole["stop"] >= patch.step)
     if not len(longer):
         return whole
-    cut = _read(engine, [pairs[place] for place in longer.tolist()], patch).assign(pair=longer)
-    return pd.concat([whole[whole["stop"] < patch.step], cut]).sort_values("pair")
+    cut = engine.interchange([pairs[place] for place in longer.tolist()], [patch], decode=True)
+    shorter = whole[whole["stop"] < patch.step]
+    return pd.concat([shorter, cut.assign(pair=longer)]).sort_values("pair")
 
 # %% ../nbs/06_battery/20_routing.ipynb #truncation
 def truncation(model: Model, pairs: Sequence[Pair], points: int = 12) -> pd.DataFrame:
     """Greedy accuracy on the recipients' and the oracles' prompts, by the most latents allowed."""
-    engine, records = as_engine(model), []
+    engine = as_engine(model)
+    records = []
     for name, prompts in {"recipient": pairs, "oracle": swapped(pairs)}.items():
-        whole, units = _read(engine, prompts, CLEAN), recipients(prompts)
+        whole = engine.interchange(prompts, [CLEAN], decode=True)
+        units = recipients(prompts)
         for kept in spaced(int(whole["stop"].max()) + 1, points):
-            patch = Patch(kept + 1, None, resume=False)
+            patch = Patch(step=kept + 1, segment=None, resume=False)
             rows = _cut_short(engine, prompts, whole, patch).assign(unit=units)
             scored = summarise(rows)
             written = rate_of(rows["decoded_win"], units) | {"rate_kind": "greedy"}
@@ -118,16 +116,18 @@ def truncation(model: Model, pairs: Sequence[Pair], points: int = 12) -> pd.Data
 
 # %% ../nbs/06_battery/20_routing.ipynb #stages
 STAGES = {
-    "before the rollout": Patch(1, None, resume=False),
-    "at the last step": Patch(None, None, resume=False),
-    "after the rollout": Patch(None, None, back=-1, resume=False),
+    "before the rollout": Patch(step=1, segment=None, resume=False),
+    "at the last step": Patch(segment=None, resume=False),
+    "after the rollout": Patch(segment=None, back=-1, resume=False),
 }
 
 
 def readout_stages(model: Model, pairs: Sequence[Pair]) -> pd.DataFrame:
     """Zero ablation of each segment and field, at three stages."""
-    engine, design = as_engine(model), []
-    for stage, paused in list(STAGES.items())[: 3 if engine.model.steps else 1]:
+    engine = as_engine(model)
+    design = []
+    for stage in STAGES if engine.model.steps else ["before the rollout"]:
+        paused = STAGES[stage]
         design.append(({"stage": stage, "region": "nothing"}, paused))
         for name, region in _regions(pairs).items():
             patch = vary(paused, segment=region.segment, field=region.field)

@@ -41,6 +41,7 @@ from scit.pairs.tasks import get_task
 from scit.plots import plot, plot_mechanism
 from scit.probes import mean_entries, probe_directions, probe_scan, r_squared_terms
 from scit.readout import gradient_times_value, lens_tokens, logit_lens, readout_attention
+from scit.results.upgrading import upgraded_table
 from scit.routing import field_corruption, field_routing, readout_stages, time_scan, truncation
 from scit.study.cache_pictures import patch_entries
 
@@ -244,8 +245,8 @@ def test_truncation_is_greedy_accuracy_and_says_so():
     assert row["rate"] == shorter.decode(pairs, [Patch(segment=None)])["recipient_win"].mean()
     assert row["rate"] < row["scored"] and set(table["rate_kind"]) == {"greedy"}
     assert chart_of("truncation", table).label == "right answer written"
-    stored_by_the_first_release = table.drop(columns=["rate_kind", "scored"])
-    assert "among the candidates" in chart_of("truncation", stored_by_the_first_release).label
+    first_release = upgraded_table("truncation", table.drop(columns=["rate_kind", "scored"]))
+    assert "among the candidates" in chart_of("truncation", first_release).label
 
 
 def test_truncation_keeps_the_rollouts_that_have_already_stopped():

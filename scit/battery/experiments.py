@@ -37,42 +37,39 @@ class Chart(NamedTuple):
     topic: str = "Your experiments"  # the report's section
 
 # %% ../../nbs/06_battery/02_experiments.ipynb #needs
-def _holds_entries(model: "LatentModel", carrier: Patch) -> bool:
-    empty_tail = carrier.segment == "latent" and carrier.step_for(model.steps) < 2
-    return carrier.segment is not None and not empty_tail
-
-
-NEEDS: dict[str, tuple[Callable[["LatentModel", Sequence[Pair], Patch], Any], str]] = {
-    "entries": (
-        lambda model, pairs, carrier: _holds_entries(model, carrier),
-        "The carrier holds no cache entries; a latent tail takes two latent steps.",
-    ),
-    "latents": (
-        lambda model, pairs, carrier: model.steps,
-        "This model takes no latent steps.",
-    ),
-    "stop": (
-        lambda model, pairs, carrier: model.stop,
-        "This model has no stopping rule, so every pair's stops are equal.",
-    ),
-    "controls": (
-        lambda model, pairs, carrier: any(pair.sources.keys() - {"corruption"} for pair in pairs),
-        "These pairs have no control sources; add some, or use complete(pairs).",
-    ),
-    "fields": (
-        lambda model, pairs, carrier: any(pair.recipient_fields for pair in pairs),
-        "These pairs name no prompt fields; give recipient_fields, or use a task.",
-    ),
+_UNMET = {
+    "entries": "The carrier holds no cache entries; a latent tail takes two latent steps.",
+    "latents": "This model takes no latent steps.",
+    "stop": "This model has no stopping rule, so every pair's stops are equal.",
+    "controls": "These pairs have no control sources; add some, or use complete(pairs).",
+    "fields": "These pairs name no prompt fields; give recipient_fields, or use a task.",
 }
+NEEDS = tuple(_UNMET)
 
-# %% ../../nbs/06_battery/02_experiments.ipynb #require
+
+def _is_met(need: str, model: "LatentModel", pairs: Sequence[Pair], carrier: Patch) -> bool:
+    match need:
+        case "entries" if carrier.segment == "latent":
+            return carrier.step_for(model.steps) >= 2
+        case "entries":
+            return carrier.segment is not None
+        case "latents":
+            return model.steps > 0
+        case "stop":
+            return bool(model.stop)
+        case "controls":
+            return any(pair.sources.keys() - {"corruption"} for pair in pairs)
+        case "fields":
+            return any(pair.recipient_fields for pair in pairs)
+    raise InputError(f"A need is one of {', '.join(NEEDS)}, not {need!r}.")
+
+
 def require(
     need: str, model: "LatentModel", pairs: Sequence[Pair] = (), carrier: Patch = CLEAN
 ) -> None:
-    """Raise `NotApplicable` unless one of `NEEDS` is met."""
-    met, reason = NEEDS[need]
-    if not met(model, pairs, carrier):
-        raise NotApplicable(reason)
+    """Raise `NotApplicable` unless `need`, one of `NEEDS`, is met."""
+    if not _is_met(need, model, pairs, carrier):
+        raise NotApplicable(_UNMET[need])
 
 # %% ../../nbs/06_battery/02_experiments.ipynb #experiment
 @dataclass(frozen=True)
@@ -88,10 +85,7 @@ class Experiment:
 
     def resolved(self) -> Callable[..., pd.DataFrame]:
         """The function, imported if it was given by name."""
-        found: Callable[..., pd.DataFrame] = (
-            resolve_name(self.function) if isinstance(self.function, str) else self.function
-        )
-        return found
+        return resolve_name(self.function) if isinstance(self.function, str) else self.function
 
 # %% ../../nbs/06_battery/02_experiments.ipynb #choices
 ARGUMENTS = ("model", "pairs", "selection_pairs", "carrier", "seed")
@@ -104,7 +98,8 @@ _ABSENT = {
 # %% ../../nbs/06_battery/02_experiments.ipynb #check
 def check_experiment(experiment: Experiment) -> None:
     """Refuse an experiment that could not be run, saved or drawn."""
-    name, chart = experiment.name, experiment.chart
+    name = experiment.name
+    chart = experiment.chart
     if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,63}", str(name)):
         raise InputError(f"An experiment's name is a short lower-case word, not {name!r}.")
     if not isinstance(chart, Chart):
@@ -133,8 +128,11 @@ def _check_drawable(table: Any, chart: Chart) -> None:
         raise InputError("The function must return a DataFrame with at least one row.")
     number = "rate" if "rate" in table else "value"
     wanted = [chart.by, chart.hue, *chart.panels, *_DRAWN[chart.kind], number, "low", "high", "n"]
-    present = [None, "", *table, *["when"] * ("back" in table)]  # a plot words `back` as `when`
-    if missing := [str(column) for column in wanted if column not in present]:
+    present = set(table)
+    if "back" in table:
+        present.add("when")  # A plot words `back` as `when`.
+    missing = [str(column) for column in wanted if column and column not in present]
+    if missing:
         raise InputError(f"The table lacks {', '.join(missing)}, which its chart draws.")
 
 # %% ../../nbs/06_battery/02_experiments.ipynb #run

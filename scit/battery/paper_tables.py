@@ -27,7 +27,8 @@ def printed_rates(checkpoint: str = "CODI-GPT2", tables: Collection[int] = ()) -
     if checkpoint not in known:
         raise InputError(f"The paper has no checkpoint {checkpoint!r}. It has: {', '.join(known)}.")
     printed = printed[printed["checkpoint"] == checkpoint]
-    if unknown := set(tables) - set(printed["table"]):
+    unknown = set(tables) - set(printed["table"])
+    if unknown:
         numbers = ", ".join(map(str, printed["table"].unique()))
         raise InputError(f"{checkpoint} has no Table {min(unknown)}. Choose from: {numbers}.")
     return printed[printed["table"].isin(tables)] if tables else printed
@@ -72,10 +73,12 @@ def beside_paper(
     for kind, lines in printed.groupby("rate_kind"):
         patches = [_patch(row, engine.model) for row in lines.itertuples()]
         distinct = list(dict.fromkeys(patches))
-        rows = (engine.decode if kind == "greedy" else engine.interchange)(pairs, distinct)
+        run = engine.decode if kind == "greedy" else engine.interchange
+        rows = run(pairs, distinct)
         for line, task, patch in zip(lines.index, lines["task"], patches, strict=True):
             own = rows[rows["patch"] == distinct.index(patch)]
-            own = own if task == "all" else own[own["pair"].map(wordings) == task]
+            if task != "all":
+                own = own[own["pair"].map(wordings) == task]
             ours[line] = rate_of(own["target_win"], units[own["pair"]])
     shown = printed[["table", "checkpoint", "row", "task", "step", "rate_kind", "paper"]]
     return shown.join(pd.DataFrame.from_dict(ours, orient="index")).reset_index(drop=True)

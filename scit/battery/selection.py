@@ -82,7 +82,8 @@ def solved_pairs(
 # %% ../../nbs/06_battery/52_selection.ipynb #enlarged
 def enlarged_pairs(run: RunPairs, candidates: int = 12) -> list[Pair] | None:
     """The run's pairs with more candidates, if their task has that many answers."""
-    sample, numbers = run.sample, run.draw.numbers
+    sample = run.sample
+    numbers = run.draw.numbers
     if sample.subject.tasks and not run.pairs[0].options:
         with suppress(InputError):
             count = max(numbers) + 1

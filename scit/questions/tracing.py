@@ -6,8 +6,9 @@
 __all__ = ['site_patch', 'scan', 'Following', 'narrow', 'readers', 'trace']
 
 # %% ../../nbs/07_questions/62_tracing.ipynb #imports
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from numbers import Real
 from typing import Any
@@ -18,6 +19,7 @@ from ..basics import InputError
 from ..engine import Engine, as_engine, read_answer
 from ..engine.summaries import ask
 from ..models import LatentModel
+from ..narrowing import first_enough, smaller_patches
 from ..patching import CLEAN, Patch, span_label
 from .closeups import close_up, entry_patch
 from .holding import Floor, counting, holdings, predictions, rates, reaches
@@ -97,18 +99,6 @@ class Following:
         return table.assign(latent=self.latent, choosing_rate=choice).reset_index(drop=True)
 
 # %% ../../nbs/07_questions/62_tracing.ipynb #options
-def _narrower(model: LatentModel, by: str, patch: Patch) -> Iterator[list[Patch]]:
-    """Lists of smaller patches, to be tried until one of them has a patch that is enough."""
-    if by == "layers":
-        for width in (2**power for power in range((model.layers - 1).bit_length())):
-            starts = {*range(0, model.layers - width, max(width // 2, 1)), model.layers - width}
-            yield [replace(patch, layers=tuple(range(s, s + width))) for s in sorted(starts)]
-    elif by == "component":
-        yield [replace(patch, component="k"), replace(patch, component="v")]
-    elif model.heads > 1:
-        yield [replace(patch, heads=(head,)) for head in range(model.heads)]
-
-
 def _part(patch: Patch) -> str:
     layers = patch.layers and f"layer{'s' * (len(patch.layers) > 1)} {span_label(patch.layers)}"
     component = {"k": "keys", "v": "values"}.get(patch.component)
@@ -118,19 +108,21 @@ def _part(patch: Patch) -> str:
 # %% ../../nbs/07_questions/62_tracing.ipynb #narrow
 def narrow(entry: Following) -> pd.DataFrame:
     """Every part of the entry that was tried. The last that is `found` is the smallest."""
-    patch, tables = entry_patch(entry.latent), []
+    tables = []
+
+    def choose(by: str, options: Sequence[Patch]) -> Patch | None:
+        named = {_part(option): option for option in options}
+        table = entry.test(named)
+        enough = table[table["choosing_rate"] >= entry.floor.of(entry.variable)]
+        best = enough.nlargest(1, "choosing_rate")
+        chosen = table.index.isin(best.index)
+        tables.append(table.assign(by=by, found=chosen & reaches(table, entry.floor)))
+        return named[best["part"].iloc[0]] if len(best) else None
+
+    patch = entry_patch(entry.latent)
     for by in ("layers", "component", "head"):
-        for options in _narrower(entry.engine.model, by, patch):
-            named = {_part(option): option for option in options}
-            table = entry.test(named)
-            best = table[table["choosing_rate"] >= entry.floor.of(entry.variable)].nlargest(
-                1, "choosing_rate"
-            )
-            chosen = table.index.isin(best.index)
-            tables.append(table.assign(by=by, found=chosen & reaches(table, entry.floor)))
-            if len(best):
-                patch = named[best["part"].iloc[0]]
-                break
+        offers = smaller_patches(entry.engine.model, patch, by)
+        patch = first_enough(offers, partial(choose, by)) or patch
     return pd.concat(tables, ignore_index=True)
 
 # %% ../../nbs/07_questions/62_tracing.ipynb #readers

@@ -82,14 +82,14 @@ def read_result(out: str | Path) -> Any:
     with reading(out):
         rows = None if "parts" in record else read_parquet(out / SCORES)
         pairs = read_parquet(out / PAIRS) if PAIRS in record["files"] else None
-        stored = upgraded(Stored(record, rows, pairs))
         tables = {
             name: read_parquet(out / table_path(name, ".parquet")) for name in record["tables"]
         }
+        stored = upgraded(Stored(record, rows, pairs, tables))
         parts = {
             name: _read_part(out, name, mark) for name, mark in record.get("parts", {}).items()
         }
-        frames = {"rows": stored.rows, "pairs": stored.pairs, "tables": tables}
+        frames = {"rows": stored.rows, "pairs": stored.pairs, "tables": stored.tables}
         return resolve_name(KINDS[kind].result).from_record(stored.record, **frames, **parts)
 
 # %% ../../nbs/09_results/40_results.ipynb #request

@@ -2432,6 +2432,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'scit/questions/accounts.py'),
                                          'scit.questions.accounts._trace_sentence': ( '07_questions/accounts.html#_trace_sentence',
                                                                                       'scit/questions/accounts.py'),
+                                         'scit.questions.accounts._transfer_rate': ( '07_questions/accounts.html#_transfer_rate',
+                                                                                     'scit/questions/accounts.py'),
                                          'scit.questions.accounts._usage_sentence': ( '07_questions/accounts.html#_usage_sentence',
                                                                                       'scit/questions/accounts.py'),
                                          'scit.questions.accounts._verdict_sentence': ( '07_questions/accounts.html#_verdict_sentence',

@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 
 import pandas as pd
 
+from ..patching import Patch
 from .carrier_rules import LATENT, PROMPT
 from .needs import Usage, deciding_rows
 from .route_results import Routes
@@ -80,15 +81,25 @@ def _no_call_cause(verdict: Verdict, routed: Routes | None, changed: list[str]) 
     return verdict.headline.removeprefix("No call: ")
 
 
+def _transfer_rate(verdict: Verdict, patch: Patch) -> str | None:
+    """A patch's ranked rate, and its written one if that is what fell short."""
+    ranked = verdict.check("transfers", patch)
+    written = verdict.check("decodes", patch)
+    if ranked is None:
+        return None
+    if written and not written.passed:
+        return f"{ranked.value:.2f} by rank but {written.value:.2f} in writing"
+    return f"{ranked.value:.2f}"
+
+
 def _verdict_sentence(verdict: Verdict, routed: Routes | None) -> str:
     changed = list(verdict.about.get("oracle", {}).get("changed", ()))
     test = "The paper's test"
     if changed:
         test += f", which changes {listed(changed)},"
-    checks = [verdict.check("transfers", patch) for patch in (LATENT, PROMPT)]
-    rates = ""
-    if checks[0] and checks[1]:
-        rates = f" (latent cache {checks[0].value:.2f}, prompt cache {checks[1].value:.2f})"
+    latent = _transfer_rate(verdict, LATENT)
+    prompt = _transfer_rate(verdict, PROMPT)
+    rates = f" (latent cache {latent}; prompt cache {prompt})" if latent and prompt else ""
     if not verdict.segment:
         return f"{test} makes no call{rates}: {_no_call_cause(verdict, routed, changed)}."
     together = ", with the last fed-back vector" if verdict.needs_hidden else ""

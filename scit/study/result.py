@@ -399,7 +399,7 @@ def units_of(result: Result, pairs: pd.Index) -> Any:
 def _rates(result: Result) -> dict[str, Rate]:
     rates = {}
     for name, column in result.outcomes().items():
-        wins = column.dropna()
+        wins = column.dropna().astype(float)
         if len(wins):
             low, high = rate_interval(wins, units_of(result, wins.index))
             rates[str(name)] = Rate(float(wins.mean()), low, high, len(wins), wins, result)

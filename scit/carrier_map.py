@@ -22,8 +22,10 @@ from .study.style import chart, row_names, stacked
 
 # %% ../nbs/09_results/15_carrier_map.ipynb #lines
 def _lines(split: pd.DataFrame) -> pd.DataFrame:
+    """The table with all that the map shows: each row's name, segment and intervals."""
     table = stacked(split)
-    if missing := [name for name in ("n", *SPLIT, "call") if name not in table]:
+    missing = [name for name in ("n", *SPLIT, "call") if name not in table]
+    if missing:
         raise InputError(f"A carrier map needs the columns {', '.join(missing)}.")
     if "cell" not in table:
         front = [name for name in table.loc[:, :"latent_kv"] if name not in LINE]
@@ -35,9 +37,19 @@ def _lines(split: pd.DataFrame) -> pd.DataFrame:
     for name in SPLIT:
         table[name] = table[name].to_numpy(float, na_value=np.nan)
         if f"{name}_low" not in table:
-            ends = wilson((table[name] * counts).round(), counts)
-            table[f"{name}_low"], table[f"{name}_high"] = ends
+            wins = (table[name] * counts).round()
+            table[f"{name}_low"], table[f"{name}_high"] = wilson(wins, counts)
     return table.assign(n=counts)
+
+# %% ../nbs/09_results/15_carrier_map.ipynb #wrapped
+def wrapped(text: str, width: int, lines: int = 3) -> str:
+    """A name on a few lines. The end of a long one is kept, as names tend to differ there."""
+    text = " ".join(text.split())
+    room = lines * (width - 4)  # since a line is seldom filled to its end
+    if len(text) > room:
+        start = room // 3
+        text = f"{text[:start]}\N{HORIZONTAL ELLIPSIS}{text[start - room :]}"
+    return textwrap.fill(text, width, break_on_hyphens=False)
 
 # %% ../nbs/09_results/15_carrier_map.ipynb #square
 def _square(axes: Axes, column: int, row: int, line: Mapping[Any, Any], name: str) -> None:
@@ -51,14 +63,6 @@ def _square(axes: Axes, column: int, row: int, line: Mapping[Any, Any], name: st
     written = line.get(f"{name}_written")
     if pd.notna(written):
         axes.text(column, row + 0.31, f"written {written:.2f}", None, size=7, **ink)
-
-# %% ../nbs/09_results/15_carrier_map.ipynb #wrapped
-def wrapped(text: str, width: int, lines: int = 3) -> str:
-    """A name on a few lines. The end of a long one is kept, as names tend to differ there."""
-    text, room = " ".join(text.split()), lines * (width - 4)
-    if len(text) > room:
-        text = f"{text[: room // 3]}\N{HORIZONTAL ELLIPSIS}{text[room // 3 - room :]}"
-    return textwrap.fill(text, width, break_on_hyphens=False)
 
 # %% ../nbs/09_results/15_carrier_map.ipynb #panel
 def _panel(axes: Axes, lines: pd.DataFrame, title: str, colours: str) -> None:
@@ -80,20 +84,23 @@ def _panel(axes: Axes, lines: pd.DataFrame, title: str, colours: str) -> None:
 
 # %% ../nbs/09_results/15_carrier_map.ipynb #plot
 MAX_MAP_ROWS = 48
+_PANELS = {"Called": "Blues", "Not called": "Greys"}
 
 
 def plot_carrier_map(split: pd.DataFrame) -> Figure:
-    """Figure 3's heatmap, from verdicts' lines or a grid's table `carrier_split`."""
+    """The paper's Figure 3, from verdicts' lines or a grid's table `carrier_split`."""
     shown = _lines(split).head(MAX_MAP_ROWS)
     called = shown["segment"].notna()
-    parts = [(shown[called], "Called", "Blues"), (shown[~called], "Not called", "Greys")]
-    parts = [part for part in parts if len(part[0])]
-    heights = [len(lines) for lines, *_ in parts]
-    cut = f"\n(the first {len(shown)} of {len(split)} rows)" * (len(shown) < len(split))
-    size = (6.2, 0.6 + 0.7 * len(parts) + 0.54 * len(shown))
-    title = f"Swap one part: how often does the answer follow?{cut}"
-    figure, panels = chart(title, size, len(parts), height_ratios=heights)
-    for axes, part in zip(panels, parts, strict=True):
-        _panel(axes, *part)
+    groups = {"Called": shown[called], "Not called": shown[~called]}
+    groups = {name: lines for name, lines in groups.items() if len(lines)}
+
+    title = "Swap one part: how often does the answer follow?"
+    if len(shown) < len(split):
+        title += f"\n(the first {len(shown)} of {len(split)} rows)"
+    size = (6.2, 0.6 + 0.7 * len(groups) + 0.54 * len(shown))
+    heights = [len(lines) for lines in groups.values()]
+    figure, panels = chart(title, size, len(groups), height_ratios=heights)
+    for axes, (name, lines) in zip(panels, groups.items(), strict=True):
+        _panel(axes, lines, name, _PANELS[name])
     panels[-1].set_xlabel("share of pairs, by rank, with its 95% interval", size=9)
     return figure

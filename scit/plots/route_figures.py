@@ -64,12 +64,20 @@ def strands(shares: Sequence[float], lanes: pd.DataFrame) -> Iterator[Strand]:
 COLOURS = {"direct": "#E69F00", "entries": "#009E73", "feedback": "#0072B2"}
 COLOURS |= {"latents": "#56B4E9", "split": "#CC79A7"}
 _INKS = COLOURS | {"direct": "#B87400", "entries": "#00805D", "latents": "#1F8AC6"}  # for text
-_DARK, _PALE = "#222222", "#F1F1F1"
+_DARK = "#222222"
+_PALE = "#F1F1F1"
+
 _WIDTH = 6.8
-_HEADER, _ROW, _SHORT_ROW = 0.5, 0.69, 0.3  # heights
-_LANE, _RIBBON = 0.185, 0.145  # from one lane to the next, and a whole ribbon's thickness
-_PROMPT_X, _ANSWER_X = 1.65, 4.35
-_BARS_X, _COLUMN, _BAR = 4.85, 0.66, 0.54  # the first bar, from one to the next, and a share of 1
+_HEADER = 0.5  # its height
+_ROW = 0.69  # an input's height
+_SHORT_ROW = 0.3  # the same, for one without pairs
+_LANE = 0.185  # from one lane to the next
+_RIBBON = 0.145  # a whole ribbon's thickness
+_PROMPT_X = 1.65  # where a ribbon starts
+_ANSWER_X = 4.35  # and ends
+_BARS_X = 4.85  # where the first bar starts
+_COLUMN = 0.66  # from one bar to the next
+_BAR = 0.54  # the length of a share of 1
 
 
 def _canvas(height: float) -> tuple[Figure, Axes]:
@@ -90,10 +98,11 @@ def _draw_strand(ax: Axes, strand: Strand, places: NDArray[Any], top: float) -> 
     """`places` has the x of the prompt, and then of each point."""
     x = np.linspace(places[0], places[-1], 24 * len(places))
     progress = np.interp(x, places, np.arange(len(places)))
-    before = np.minimum(progress.astype(int), len(places) - 2)
-    moved = np.clip((progress - before - 0.1) / 0.8, 0, 1)
+    before = np.minimum(progress.astype(int), len(places) - 2)  # the place to the left of each x
+    moved = np.clip((progress - before - 0.1) / 0.8, 0, 1)  # level for a tenth at either end
+    eased = moved**2 * (3 - 2 * moved)
     lanes = np.array([0, *strand.lanes])
-    lane = lanes[before] + np.diff(lanes)[before] * moved**2 * (3 - 2 * moved)
+    lane = lanes[before] + np.diff(lanes)[before] * eased
     upper = top + lane * _LANE + strand.top * _RIBBON
     lower = top + lane * _LANE + strand.bottom * _RIBBON
     ax.fill_between(x, upper, lower, color=COLOURS[strand.route], linewidth=0.45, zorder=3)
@@ -239,10 +248,14 @@ def pieces(prompt: str, partners: Iterable[tuple[str, str]]) -> list[Piece]:
     return [Piece(word, shows.get(place)) for place, word in enumerate(words)]
 
 # %% ../../nbs/07_questions/24_route_figures.ipynb #lines
-_LETTER, _LETTERS, _LINE, _MOST_LINES = 0.602 * 9.5 / 72, 82, 0.38, 12
+_LETTER = 0.602 * 9.5 / 72  # a letter's width in inches, at 9.5 points
+_LETTERS = 82  # on a line
+_LINE = 0.38  # its height
+_MOST_LINES = 12
 
 
 def _lines(marked: Sequence[Piece]) -> list[list[Piece]]:
+    """The pieces, wrapped into lines and cut down to those that are shown."""
     lines: list[list[Piece]] = [[]]
     for piece in marked:
         length = sum(len(earlier.text) for earlier in lines[-1]) + len(piece.text)
@@ -272,7 +285,9 @@ def prompt_figure(marked: Sequence[Piece], table: pd.DataFrame) -> Figure:
     lines = _lines(marked)
     figure, ax = _canvas(_LINE * len(lines) + 0.36)
     for number, line in enumerate(lines):
-        x, y, labelled = 0.08, _LINE * number + 0.28, None
+        x = 0.08
+        y = _LINE * number + 0.28
+        labelled = None  # the input whose name was written last
         for text, name in line:
             width = len(text) * _LETTER
             if text.strip():
@@ -287,7 +302,8 @@ def prompt_figure(marked: Sequence[Piece], table: pd.DataFrame) -> Figure:
                 labelled = name
             x += width
 
-    x, y = 0.08, _LINE * len(lines) + 0.22
+    x = 0.08
+    y = _LINE * len(lines) + 0.22
     for route in dict.fromkeys(routes[piece.input] for piece in marked if piece.input):
         _highlight(ax, x, y, _LETTER, route)
         label = ROUTE_WORDS[route].label if route in ROUTE_WORDS else "no route named"

@@ -94,7 +94,8 @@ def _work(question: str, timed: Pilot, settings: Mapping[str, Any]) -> Work:
         singly = 0 if quick else 4 * blocks
         return Work(clean=1, late=5 + blocks + singly, stepped=4 + 1.5 * singly)
     if question == "routes":
-        each = Work(clean=solved_pair, late=6, stepped=6 * min(timed.steps, 8))
+        paused = 6 * min(timed.steps, 8) if settings.get("timeline", True) else 0
+        each = Work(clean=solved_pair, late=6, stepped=paused)
         return Work(*(timed.inputs * count for count in vars(each).values()))
     if question == "verdict":
         battery = 150 if settings.get("full") else 0

@@ -43,8 +43,11 @@ MIXED: Design = [
 
 # %% ../../nbs/07_questions/28_route_design.ipynb #run
 def _turned(pair: Pair) -> Pair:
-    own, other = pair.candidates["recipient"], pair.candidates["counterfactual"]
-    answers = {"recipient": other, "counterfactual": own}
+    """The same two problems, with the second as the recipient."""
+    answers = {
+        "recipient": pair.candidates["counterfactual"],
+        "counterfactual": pair.candidates["recipient"],
+    }
     return Pair(pair.source, pair.recipient, answers, options=pair.options)
 
 
@@ -52,6 +55,7 @@ def run_side(
     engine: Engine,
     pairs: Sequence[Pair],
     design: Design,
+    *,
     reverse: bool,
     marks: Mapping[str, Any] | None = None,
 ) -> pd.DataFrame:
@@ -66,12 +70,17 @@ def run_side(
     @cache
     def moved(number: int, said: str) -> int:
         answers = cases[number].candidates
-        return same_answer(said, answers["counterfactual"]) - same_answer(
-            said, answers["recipient"]
-        )
+        wrote_other = same_answer(said, answers["counterfactual"])
+        wrote_own = same_answer(said, answers["recipient"])
+        return wrote_other - wrote_own
 
     moves = map(moved, rows["pair"].tolist(), rows["answer"].fillna("").tolist())
     return rows.assign(reverse=reverse, moved=list(moves))
+
+
+def _mixed_rows(engine: Engine, pairs: Sequence[Pair]) -> pd.DataFrame:
+    sides = [run_side(engine, pairs, MIXED, reverse=reverse) for reverse in (False, True)]
+    return pd.concat(sides, ignore_index=True)
 
 # %% ../../nbs/07_questions/28_route_design.ipynb #timeline
 PARTS: dict[str, dict[str, Any]] = {
@@ -103,14 +112,17 @@ def _pauses(rows: pd.DataFrame, pairs: Sequence[Pair], clock: Clock, starts: Sen
 def _timeline_rows(
     engine: Engine, pairs: Sequence[Pair], mixed: pd.DataFrame, clock: Clock, starts: Sentences
 ) -> pd.DataFrame:
+    """The rows of every point. `mixed` has the pairs' mixed runs, which serve once they end."""
     marks = None
     if clock.unit == "sentence":
         marks = {prompt: clock.marks(own) for prompt, own in starts.items()}
-    forward = run_side(engine, pairs, timeline_design(clock, list(PARTS)), False, marks)
-    backward = run_side(engine, pairs, timeline_design(clock, ["prompt"]), True, marks)
+    every_part = timeline_design(clock, list(PARTS))
+    prompt_only = timeline_design(clock, ["prompt"])
+    forward = run_side(engine, pairs, every_part, reverse=False, marks=marks)
+    backward = run_side(engine, pairs, prompt_only, reverse=True, marks=marks)
     paused = pd.concat([forward, backward], ignore_index=True)
-    shorter = paused["pair"].map(mixed.groupby("pair")["stop"].min())
-    last_step = paused["stop"].where(paused["swap"] == "prompt", shorter)
+    shorter_stop = paused["pair"].map(mixed.groupby("pair")["stop"].min())
+    last_step = paused["stop"].where(paused["swap"] == "prompt", shorter_stop)
     going = _pauses(paused, pairs, clock, starts) <= last_step
 
     direct = mixed[mixed["swap"] == "direct"].assign(swap="prompt")
@@ -120,14 +132,17 @@ def _timeline_rows(
 
 # %% ../../nbs/07_questions/28_route_design.ipynb #loops
 def _loop_rows(engine: Engine, pairs: Sequence[Pair], clock: Clock) -> pd.DataFrame:
-    model, loops = engine.model, [int(point) for point in clock.points]
+    """A looped model's mixed runs and timeline."""
+    model = engine.model
+    loops = [int(point) for point in clock.points]
     last = prompt_from(model, model.loops)
     mixed = {"direct": last, "entries": CLEAN, "direct and entries": last}
     design: list[Any] = [({"swap": swap, "at": np.nan}, patch) for swap, patch in mixed.items()]
     design += [({"swap": "prompt", "at": loop}, prompt_from(model, loop)) for loop in loops]
-    with_h = design + [({"swap": "h", "at": loop}, h_at([loop])) for loop in loops[:-1]]
-    sides = run_side(engine, pairs, with_h, False), run_side(engine, pairs, design, True)
-    return pd.concat(sides, ignore_index=True)
+    streams = [({"swap": "h", "at": loop}, h_at([loop])) for loop in loops[:-1]]
+    forward = run_side(engine, pairs, design + streams, reverse=False)
+    backward = run_side(engine, pairs, design, reverse=True)
+    return pd.concat([forward, backward], ignore_index=True)
 
 # %% ../../nbs/07_questions/28_route_design.ipynb #sentences
 def _sentences(engine: Engine, pairs: Sequence[Pair]) -> Sentences:
@@ -138,7 +153,9 @@ def _sentences(engine: Engine, pairs: Sequence[Pair]) -> Sentences:
 
 
 def _with_hand_overs(routed: Routes, starts: Sentences) -> Routes:
-    clock, pairs = routed.clock, routed.pairs
+    """The result, with each pair's hand-over as a step of each of its two rollouts."""
+    clock = routed.clock
+    pairs = routed.pairs
     if not starts or clock is None or pairs is None:
         return routed
     points = pairs["input"].map(routed.handed_over).dropna().astype(float)
@@ -151,6 +168,8 @@ def _with_hand_overs(routed: Routes, starts: Sentences) -> Routes:
 # %% ../../nbs/07_questions/28_route_design.ipynb #draw
 @dataclass
 class _Drawn:
+    """The solved pairs of all inputs, in one list."""
+
     pairs: list[Pair]
     inputs: list[str]  # for each pair
     lines: list[dict[str, Any]]  # for each input: the start of its line in the table
@@ -182,39 +201,51 @@ def _floor(pairs: Sequence[Pair]) -> float:
     return round(rescaled(Thresholds().floor, float(chance)), 9)
 
 # %% ../../nbs/07_questions/28_route_design.ipynb #rows
-_NO_ROWS = pd.DataFrame(
-    {"input": "", "pair": 0, "unit": 0, "reverse": False, "swap": "", "at": 0.0}
-    | {"stop": 0, "text": "", "answer": "", "moved": 0},
-    index=[0],
-)[:0]
-_NO_PAIRS = pd.DataFrame(
-    {"pair": [0]}
-    | dict.fromkeys(
-        ("recipient", "source", "answer_recipient", "answer_counterfactual", "input"), ""
-    )
-)[:0]
+_ROW_TYPES: dict[str, Any] = {
+    "input": str,
+    "pair": int,
+    "unit": int,
+    "reverse": bool,
+    "swap": str,
+    "at": float,
+    "stop": int,
+    "text": str,
+    "answer": str,
+    "moved": int,
+}
+_PAIR_TEXTS = ("recipient", "source", "answer_recipient", "answer_counterfactual", "input")
+
+
+def _empty(types: Mapping[str, Any]) -> pd.DataFrame:
+    return pd.DataFrame(columns=list(types)).astype(types)
+
+
+def _pair_table(drawn: _Drawn) -> pd.DataFrame:
+    if not drawn.pairs:
+        return _empty({"pair": int} | dict.fromkeys(_PAIR_TEXTS, str))
+    return pair_table(drawn.pairs).assign(input=drawn.inputs)
 
 
 def _measure(
-    engine: Engine, drawn: _Drawn, timeline: bool, starts: Sentences
+    engine: Engine, drawn: _Drawn, starts: Sentences, *, timeline: bool
 ) -> tuple[pd.DataFrame, Clock | None]:
+    """Every run of every pair, and the points of the timeline if there is one."""
     if not drawn.pairs:
-        return _NO_ROWS.copy(), None
+        return _empty(_ROW_TYPES), None
     clock = None
     if engine.model.steps_are_loops:
         clock = loop_clock(engine.model.loops)
         rows = _loop_rows(engine, drawn.pairs, clock)
     else:
-        sides = [run_side(engine, drawn.pairs, MIXED, reverse) for reverse in (False, True)]
-        rows = pd.concat(sides, ignore_index=True)
+        rows = _mixed_rows(engine, drawn.pairs)
         if timeline and rows["stop"].any():
             clock = clock_for(rows["stop"], list(starts.values()))
             paused = _timeline_rows(engine, drawn.pairs, rows, clock, starts)
             rows = pd.concat([rows, paused], ignore_index=True)
-    units = pd.factorize(np.array([pair.recipient for pair in drawn.pairs]))[0]
+    units, _ = pd.factorize(np.array([pair.recipient for pair in drawn.pairs]))
     rows["input"] = np.take(drawn.inputs, rows["pair"])
     rows["unit"] = np.take(units, rows["pair"])
-    return rows.reindex(columns=_NO_ROWS.columns), clock
+    return rows.reindex(columns=list(_ROW_TYPES)), clock
 
 # %% ../../nbs/07_questions/28_route_design.ipynb #routes
 def routes(
@@ -227,8 +258,13 @@ def routes(
 ) -> Routes:
     """By which route each input reaches the answer, on `n` solved pairs for each input.
 
-    `task` is a task, a list of problems or pairs, or a file; by default, one that the model was
-    trained on. `timeline=False` leaves out the steps of hand-over, which are most of the work.
+    One input is changed at a time. The change may go directly from the prompt to the answer,
+    through the latents' cache entries, or through the fed-back vectors. The result's `table` has
+    each input's route, the three shares, and the step at which the latents take it over.
+
+    `task` is a task, a list of problems or pairs, or a file of either; by default, one that the
+    model was trained on. `seed` draws the problems and their changes. `timeline=False` leaves out
+    the steps of hand-over, which are most of the work.
     """
     if not isinstance(timeline, bool):
         raise InputError(f"timeline is True or False, not {timeline!r}.")
@@ -238,11 +274,11 @@ def routes(
 
     supplies = supplies_of(sample)
     drawn = _draw(sample, supplies)
-    untimed = None if timeline else "It is left out with --quick."
+    why_untimed = None if timeline else "It is left out with --quick."
     if timeline and sample.model.reasoning:
-        untimed = "The reasoning is given, so no input is handed over to it while it is written."
+        why_untimed = "The reasoning is given, so no input is handed over while it is written."
     starts = _sentences(sample.engine, drawn.pairs)
-    rows, clock = _measure(sample.engine, drawn, not untimed, starts)
+    rows, clock = _measure(sample.engine, drawn, starts, timeline=not why_untimed)
     floor = _floor(drawn.pairs)
     tables = route_tables(rows, drawn.lines, floor, clock)
     if supplies.fates.keys() - {"kept"}:
@@ -252,7 +288,7 @@ def routes(
     texts = [(pair.recipient, pair.source) for pair in drawn.pairs]
     about = sample.provenance("routes", {"timeline": timeline}, texts)
     about["n_used"] = int(tables["routes"]["n"].max())
-    about["not_run"] = {"The timeline": untimed} if untimed and not clock else {}
+    about["not_run"] = {"The timeline": why_untimed} if why_untimed and not clock else {}
     reason = "no pairs" if accuracy.beats_guess else "guessing"
     routed = Routes(
         reason=None if drawn.pairs else reason,
@@ -261,9 +297,7 @@ def routes(
         floor=floor,
         counted_in=clock.unit if clock else None,
         rows=rows,
-        pairs=pair_table(drawn.pairs).assign(input=drawn.inputs)
-        if drawn.pairs
-        else _NO_PAIRS.copy(),
+        pairs=_pair_table(drawn),
         tables=tables,
         about=about,
     )

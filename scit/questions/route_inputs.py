@@ -113,9 +113,9 @@ def _of_pairs(sample: Sample) -> Supplies:
         return len(ids(pair.recipient)) == len(ids(pair.source))
 
     pairs = [pair for _, pair in sample.pairs()]
-    changed = {pair.changed if pair.inputs else () for pair in pairs}
-    if len(changed) == 1 and len(min(changed)) == 1:
-        pools = {min(changed)[0]: pairs}
+    changed, *others = {pair.changed if pair.inputs else () for pair in pairs}
+    if len(changed) == 1 and not others:  # All change the same one input.
+        pools = {changed[0]: pairs}
     else:
         pools = {name: [] for name in _POOLS}
         for pair in pairs:

@@ -41,7 +41,9 @@ def route_tables(
     rows: pd.DataFrame, inputs: Sequence[Mapping[str, Any]], floor: float, clock: Clock | None
 ) -> dict[str, pd.DataFrame]:
     """The tables `routes`, `sets` and `timeline`; the last two if there are rows for them."""
-    lines, sets, timelines = [], {}, {}
+    lines = []
+    sets: dict[str, pd.DataFrame] = {}
+    timelines: dict[str, pd.DataFrame] = {}
     for line in inputs:
         name = line["input"]
         own = rows[rows["input"] == name]
@@ -50,11 +52,12 @@ def route_tables(
             continue
         mixed = own[own["at"].isna()]
         sets[name] = set_rates(mixed)
+        timeline = None
         if clock:
-            timelines[name] = timeline_rates(own[own["at"].notna()])
-        timeline = timelines.get(name)
-        if clock and timeline is not None and in_loops(clock):  # After the last loop all is in h.
-            timeline = timeline[timeline["at"] < clock.points[-1]]
+            timeline = timeline_rates(own[own["at"].notna()])
+            timelines[name] = timeline
+            if in_loops(clock):  # After the last loop all is in h, which is no hand-over.
+                timeline = timeline[timeline["at"] < clock.points[-1]]
         lines.append({**line, **judge(mixed, floor, timeline)})
 
     tables = {"routes": route_table(lines, whole_steps=not clock or clock.unit != "share")}
@@ -81,7 +84,9 @@ def _left_out(tables: Mapping[str, pd.DataFrame]) -> list[Sentence]:
 
 
 def _advice(routed: "Routes") -> tuple[str | None, str | None]:
-    about, table = routed.about, routed.table
+    """What to do next, and the command that does it."""
+    about = routed.about
+    table = routed.table
     if routed.reason == "guessing":
         look = "Read what it writes, in case the format or the task is not the one that it knows:"
         return look, next_command(about, "accuracy")
@@ -103,7 +108,8 @@ _NO_ROUTES = {
 
 
 def _summary(routed: "Routes") -> Summary:
-    table, clock = routed.table, routed.clock
+    table = routed.table
+    clock = routed.clock
     caveats = [*gaps(table, clock), *_left_out(routed.tables)]
     caveats += [Sentence(note, "caveat") for note in sample_notes(routed.about)]
     advice, command = _advice(routed)
@@ -127,7 +133,12 @@ def _summary(routed: "Routes") -> Summary:
 # %% ../../nbs/07_questions/26_route_results.ipynb #result
 @dataclass(frozen=True, repr=False, eq=False)
 class Routes(Result):
-    """By which route each input reaches the answer. If no input has pairs, `reason` says why."""
+    """By which route each input reaches the answer: the result of `scit.routes`.
+
+    `table` has the whole answer, `headline` says it in words, and `figure()` draws it. If no input
+    has pairs, `reason` is "guessing" or "no pairs". `accuracy` is the model's before any pair was
+    selected, `guess` a blind guess's, and `floor` the rate at which a route suffices.
+    """
 
     kind: ClassVar[str] = "routes"
     method: ClassVar[str] = (
@@ -193,7 +204,7 @@ class Routes(Result):
         return _rates(self)
 
     def examples(self) -> pd.DataFrame:
-        """What the model wrote in each mixed run in which a pair's first problem is the base."""
+        """What the model wrote in each mixed run, with each input's own route first."""
         return _examples(self)
 
     def figure(self) -> "Figure":
@@ -247,30 +258,46 @@ def _outcomes(routed: Routes) -> pd.DataFrame:
 
 
 def _rates(routed: Routes) -> dict[str, Rate]:
-    outcomes, rates = routed.outcomes(), {}
+    outcomes = routed.outcomes()
+    rates = {}
     for line in _records(routed.table[routed.table["n"] > 0]):
         name = _rate_name(line["input"])
-        share = line["latents"], line["latents_low"], line["latents_high"]
-        rates[name] = Rate(*share, line["n"], outcomes[name].dropna(), routed)
+        interval = line["latents_low"], line["latents_high"]
+        rates[name] = Rate(line["latents"], *interval, line["n"], outcomes[name].dropna(), routed)
     return rates
 
 # %% ../../nbs/07_questions/26_route_results.ipynb #examples
-_SUPPLIED = {
-    "direct": "the answer reads the other prompt",
-    "entries": "the latents read the other prompt, with the vectors held",
-    "direct and entries": "both read the other prompt, with the vectors held",
+_SUPPLIED = {  # by `reverse` and `swap`: the set of routes, and what it is in words
+    (False, "direct"): ("direct", "the answer reads the other prompt"),
+    (False, "entries"): ("entries", "the latents read the other prompt, with the vectors held"),
+    (True, "direct and entries"): ("feedback", "the other problem's vectors are fed"),
+    (True, "direct"): ("latents", "the other problem's latents, with this prompt for the answer"),
+    (False, "direct and entries"): (None, "both read the other prompt, with the vectors held"),
+    (True, "entries"): (None, "the other's vectors are fed, and the answer reads its prompt"),
 }
 
 
 def _examples(routed: Routes) -> pd.DataFrame:
     assert routed.pairs is not None
-    rows = _mixed_runs(routed)
-    rows = rows[~rows["reverse"]]
-    pairs = routed.pairs.set_index("pair").loc[rows["pair"]].set_axis(rows.index)
-    columns = {"pair": rows["pair"], "patch": rows["input"] + ": " + rows["swap"].map(_SUPPLIED)}
-    columns |= {"before": pairs["answer_recipient"], "after": rows["answer"]}
-    columns |= {"expected": pairs["answer_counterfactual"], "hit": rows["moved"] == 1}
-    return pd.DataFrame(columns).reset_index(drop=True)
+    pairs = routed.pairs.set_index("pair")
+    mixed = _mixed_runs(routed)
+    tables = []
+    for name, route in routed.routes.items():
+        own = mixed[mixed["input"] == name]
+        named = [run for run, (routes, _) in _SUPPLIED.items() if route and routes == route]
+        for reverse, swap in dict.fromkeys([*named, *_SUPPLIED]):
+            rows = own[(own["reverse"] == reverse) & (own["swap"] == swap)]
+            _, words = _SUPPLIED[reverse, swap]
+            columns = {
+                "pair": rows["pair"],
+                "patch": f"{name}: {words}",
+                "before": rows["pair"].map(pairs["answer_recipient"]),
+                "after": rows["answer"],
+                "expected": rows["pair"].map(pairs["answer_counterfactual"]),
+                "hit": rows["moved"] == (-1 if reverse else 1),
+            }
+            tables.append(pd.DataFrame(columns))
+    return pd.concat(tables, ignore_index=True)
 
 # %% ../../nbs/07_questions/26_route_results.ipynb #exhibits
 def _prompt_figure(routed: Routes, pair: int | None) -> "Figure":
@@ -295,8 +322,8 @@ _CAPTIONS = {
     "routes": "Each input is a ribbon, and its colours are its routes. Its lane at a step is where "
     "it then lies: in the prompt's cache, in the latents' entries, or in the vector h.",
     "prompt": "One of the problems. Each input that was changed in it has its route's colour.",
-    "sets": "The routes in `swap` come from the other problem, and the rest do not.",
-    "timeline": "The part in `swap` comes from the other problem, just before the step `at`.",
+    "sets": "The routes that are swapped come from the other problem, and the rest do not.",
+    "timeline": "The part that is swapped comes from the other problem, just before that step.",
     "left_out": "These could not be changed alone with a verified answer.",
 }
 
@@ -304,7 +331,7 @@ _CAPTIONS = {
 _LOOP_CAPTIONS = {
     "routes": "Each input is a ribbon, and its colours are its routes. Its lane at a loop is where "
     "it lies as that loop begins: still in the prompt, or in the stream h.",
-    "timeline": "The other problem supplies h as loop `at` begins, or the prompt from then on.",
+    "timeline": "The other problem supplies h as that loop begins, or the prompt from then on.",
 }
 
 

@@ -112,11 +112,13 @@ def hand_over(timeline: pd.DataFrame, floor: float, column: str = "rate") -> flo
 
 # %% ../../nbs/07_questions/21_route_rule.ipynb #doubt
 def _pairs_to_settle(rates: pd.DataFrame, floor: float) -> int:
+    """A power of two at which no deciding rate's interval should reach the floor."""
     deciding = rates.loc[[*ROUTES, "latents"]]
     reach = (deciding["high"] - deciding["low"]) / 2
     gap = (deciding["rate"] - floor).abs().clip(lower=1e-9)
-    factor = float((1.5 * (reach / gap) ** 2).clip(2, 16).max())
-    return 1 << math.ceil(math.log2(factor * deciding["n"].max()))
+    factors = 1.5 * (reach / gap) ** 2  # with half as many again, to be safe
+    needed = factors.clip(2, 16).max() * deciding["n"].max()
+    return 2 ** math.ceil(math.log2(needed))
 
 # %% ../../nbs/07_questions/21_route_rule.ipynb #judge
 def _share_columns(rows: pd.DataFrame) -> dict[str, float]:

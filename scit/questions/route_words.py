@@ -78,6 +78,7 @@ LOOP_TERMS = {
 
 
 def _words_for(route: str, clock: Clock | None) -> RouteWords:
+    """A route's words, for the kind of model that has this clock."""
     changes: Any = _LOOP_WORDS.get(route, {}) if in_loops(clock) else {}
     return ROUTE_WORDS[route]._replace(**changes)
 
@@ -88,13 +89,14 @@ def _indirect(clock: Clock | None) -> str:
 # %% ../../nbs/07_questions/23_route_words.ipynb #subject
 def _subject(lines: pd.DataFrame, verbs: Sequence[str]) -> str:
     """These lines' inputs, with the form of the verb that fits them."""
+    singular, plural = verbs
     names = lines["input"].tolist()
     if all(name.startswith("distance ") for name in names):
         distances = listed([name.removeprefix("distance ") for name in names])
-        return f"Inputs at distance {distances} {verbs[1]}"
+        return f"Inputs at distance {distances} {plural}"
     if names == ["edit"]:
-        return f"The edit {verbs[0]}"
-    return f"{listed(names)} {verbs[len(names) > 1]}"
+        return f"The edit {singular}"
+    return f"{listed(names)} {plural if len(names) > 1 else singular}"
 
 # %% ../../nbs/07_questions/23_route_words.ipynb #account
 def _figures(values: pd.Series) -> str:

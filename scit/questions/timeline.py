@@ -40,15 +40,18 @@ class Clock:
 
     def marks(self, starts: Sequence[int]) -> dict[str, tuple[int, int]]:
         """The marks that `timing` names, in a rollout whose sentences have these `starts`."""
-        steps = self.steps(self.points, starts[-1] - 1, [starts] * len(self.points)).tolist()
-        return {f"sentence {p:g}": (s, s + 1) for p, s in zip(self.points, steps, strict=True)}
+        steps = {point: self._sentence_step(point, starts) for point in self.points}
+        return {f"sentence {point:g}": (step, step + 1) for point, step in steps.items()}
+
+    def _sentence_step(self, point: float, starts: Sequence[int]) -> int:
+        has_ended = point == self.points[-1] or point > len(starts)
+        return int(starts[-1] if has_ended else starts[int(point) - 1])
 
     def steps(self, points: Any, stops: ArrayLike, starts: Starts = ()) -> NDArray[Any]:
         """The steps at which rollouts of these lengths are paused at these points."""
         if self.unit == "sentence":
-            places = np.where(np.equal(points, self.points[-1]), np.inf, points)
-            both = zip(places.tolist(), starts, strict=True)
-            return np.array([own[int(min(place, len(own))) - 1] for place, own in both])
+            rollouts = zip(points, starts, strict=True)
+            return np.array([self._sentence_step(point, own) for point, own in rollouts])
         if self.unit == "step":
             return np.asarray(points)
         return 1 + np.round(np.multiply(points, stops))
@@ -93,10 +96,10 @@ def _thinned(last: int) -> list[int]:
 
 def clock_for(stops: ArrayLike, starts: Starts = ()) -> Clock:
     """The points at which to pause rollouts of these lengths, and perhaps of these sentences."""
-    shortest, longest = int(np.min(stops)), int(np.max(stops))
-    most = max(map(len, starts), default=0)
-    if most > 2:
-        return Clock("sentence", _thinned(most))
-    if longest < _MOST_POINTS or shortest == longest:
+    most_starts = max(map(len, starts), default=0)
+    if most_starts > 2:  # Some rollout has a second sentence.
+        return Clock("sentence", _thinned(most_starts))
+    longest = int(np.max(stops))
+    if longest < _MOST_POINTS or np.min(stops) == longest:
         return Clock("step", _thinned(longest + 1))
     return Clock("share", [tenth / 10 for tenth in range(11)])

@@ -28,35 +28,44 @@ from ..templates import Task
 
 # %% ../../nbs/08_training/25_calibration.ipynb #outcome
 def outcome(verdict: Call, planted: Mapping[str, Any]) -> str:
-    """`exact`, `miss` or `false call`."""
-    called = json.loads(json.dumps({name: getattr(verdict, name) for name in planted}))
-    wrong = [called[name] for name in planted if called[name] != planted[name]]
-    if verdict.segment and any(value not in (None, "kv") for value in wrong):
+    """How a verdict stands to what was planted: `exact`, `miss` or `false call`."""
+    fields = {name: getattr(verdict, name) for name in planted}
+    called = json.loads(json.dumps(fields))  # with lists for tuples, as the YAML file has them
+    differing = [called[name] for name in planted if called[name] != planted[name]]
+    contradicting = [value for value in differing if value not in (None, "kv")]
+    if verdict.segment and contradicting:
         return "false call"
-    return "miss" if wrong else "exact"
+    return "miss" if differing else "exact"
 
 # %% ../../nbs/08_training/25_calibration.ipynb #redraw
 def _redrawn(evidence: Evidence, n: int, rng: np.random.Generator) -> Evidence:
     """The evidence of `n` pairs drawn with replacement, each counted as a new pair."""
-    size = max(len(one.pairs) for one in evidence.outcomes.values())
-    drawn, numbers = rng.integers(size, size=n), np.arange(n)
-    whole = {key: one.wins for key, one in evidence.outcomes.items() if len(one.pairs) == size}
-    outcomes = {key: Outcomes(numbers, numbers, wins[drawn]) for key, wins in whole.items()}
-    return Evidence({key: estimate(one.wins) for key, one in outcomes.items()}, {}, outcomes)
+    size = max(len(measured.pairs) for measured in evidence.outcomes.values())
+    drawn = rng.integers(size, size=n)
+    numbers = np.arange(n)
+    outcomes = {
+        key: Outcomes(numbers, numbers, measured.wins[drawn])
+        for key, measured in evidence.outcomes.items()
+        if len(measured.pairs) == size
+    }
+    estimates = {key: estimate(measured.wins) for key, measured in outcomes.items()}
+    return Evidence(estimates, {}, outcomes)
 
-# %% ../../nbs/08_training/25_calibration.ipynb #resample
+
 def errors_by_n(
     verdict: Verdict, planted: Mapping[str, Any], draws: int = 100, seed: int = 0
 ) -> pd.DataFrame:
     """How many of `draws` resamples of each size are exact, misses and false calls."""
     coarse = {name: planted[name] for name in planted.keys() - {"layers", "heads", "field"}}
-    result, rng, found = digest(verdict.rows, verdict.about), np.random.default_rng(seed), []
+    result = digest(verdict.rows, verdict.about)
     setting = replace(result.setting, proposals={})
+    rng = np.random.default_rng(seed)
+    lines = []
     for n in (16, 32, 64, 128):
         for _ in range(draws):
             call = rule(_redrawn(result.evidence, n, rng), setting).call
-            found.append({"n": n, "outcome": outcome(call, coarse), "borderline": call.borderline})
-    return pd.DataFrame(found).value_counts(sort=False).reset_index(name="draws")
+            lines.append({"n": n, "outcome": outcome(call, coarse), "borderline": call.borderline})
+    return pd.DataFrame(lines).value_counts(sort=False).reset_index(name="draws")
 
 # %% ../../nbs/08_training/25_calibration.ipynb #tests
 def tested_on(model: LatentModel, test: str) -> list[Task]:
@@ -73,32 +82,39 @@ def tested_on(model: LatentModel, test: str) -> list[Task]:
 _MAIN = ("status", "segment", "needs_hidden", "component", "necessity", "no_call_kind")
 
 
-def _line(verdict: Verdict, fast: Verdict) -> dict[str, Any]:
+def _line(verdict: Verdict, quick: Verdict) -> dict[str, Any]:
+    """What a verdict called, on what evidence, and whether the `quick` one agrees."""
     shown = (*_MAIN, "layers", "heads", "field", "competence", "borderline")
     line = {name: getattr(verdict, name) for name in shown}
-    seen: Mapping[str, Any] = verdict.about.get("selection", {})
+    selection: Mapping[str, Any] = verdict.about.get("selection", {})
     line |= {"n": verdict.about["n_used"], "chance": verdict.about["chance"]}
-    line |= {name: seen.get(name) for name in ("tried", "kept", "guess")}
+    line |= {name: selection.get(name) for name in ("tried", "kept", "guess")}
     rates = digest(verdict.rows, verdict.about).rates
     for name, patch in {"latent": LATENT, "prompt": PROMPT, "hidden": HIDDEN}.items():
         line[name] = rates[patch]["target_win"] if patch in rates else None
-    agrees = all(getattr(fast, name) == line[name] for name in _MAIN)
-    return line | {"quick_agrees": agrees, "quick_n": fast.about["n_used"]}
+    agrees = all(getattr(quick, name) == line[name] for name in _MAIN)
+    return line | {"quick_agrees": agrees, "quick_n": quick.about["n_used"]}
 
-# %% ../../nbs/08_training/25_calibration.ipynb #calibrate
+
 def calibrate(model: LatentModel, recipe: str, n: int = 128) -> dict[str, pd.DataFrame]:
-    """Planted against called, for a model that was trained from `recipe`."""
+    """Planted against called, for a model that was trained from `recipe`.
+
+    Returns the tables `calibration`, with a line for each test, and `errors_by_n`.
+    """
     known = read_yaml(data_path("known_carriers.yaml"))
     if recipe not in known:
         raise InputError(f"{recipe} has no known carrier. Choose from: {', '.join(known)}.")
-    engine, lines, errors = Engine(model), [], []
+    engine = Engine(model)
+    lines = []
+    errors = []
     for test in known[recipe].pop("tests"):
         planted = {"segment": None} if test == "guess" else known[recipe]
         size = max(n // 4, 16) if test == "few" else n
         run = partial(diagnose, engine, tested_on(model, test), size, solved=test != "plain")
-        verdict, fast = run(full=True, battery=False), run(quick=True)
-        if failed := verdict.about["failed"]:
-            raise RuntimeError(f"The {test} test of {recipe} broke: {failed}")
-        lines.append({"test": test, "outcome": outcome(verdict, planted), **_line(verdict, fast)})
+        verdict = run(full=True, battery=False)
+        if verdict.about["failed"]:
+            raise RuntimeError(f"The {test} test of {recipe} broke: {verdict.about['failed']}")
+        line = _line(verdict, run(quick=True))
+        lines.append({"test": test, "outcome": outcome(verdict, planted), **line})
         errors.append(errors_by_n(verdict, planted).assign(test=test))
     return {"calibration": pd.DataFrame(lines), "errors_by_n": pd.concat(errors, ignore_index=True)}

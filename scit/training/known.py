@@ -30,6 +30,7 @@ from scit.training.wired import (
     DIGITS,
     RELAY,
     Compute,
+    Layout,
     Wiring,
     head_of,
     lay_out,
@@ -46,10 +47,10 @@ from scit.training.wired import (
 class Known:
     """A wiring, and the truth about it."""
 
-    about: str
+    about: str  # what the model does, to follow "it"
     wiring: Wiring
-    needs: str | None
-    held: dict[str, str]
+    needs: str | None  # what usage should say
+    held: dict[str, str]  # such as {"v1": "h1, cut 1"}
     fetched: str = "abcde"
     subspaces: tuple[str, ...] = ()
     decoy: tuple[str, ...] = ()
@@ -194,25 +195,32 @@ KNOWN |= {
 }
 
 # %% ../../nbs/08_training/35_known.ipynb #true-claims
-Claim = tuple[str, str]
+Claim = tuple[str, str]  # a question, and one answer to it
+
+
+def _entry_claims(entry: str, layout: Layout) -> Iterator[Claim]:
+    """Who reads an entry, and each narrower part of it that is enough."""
+    reads = [fetch for fetch in layout.fetches if f"entry {fetch.source}" == entry]
+    first = reads[0]
+    yield "reader", f"{entry} by {'answer' if first.at == ANSWER else first.at}"
+    words = [f"layer {first.layer}", "values"] if len(layout.layers) > 1 else ["values"]
+    if len(reads) == 1:
+        words.append(f"head {head_of(first, layout.fetches)}")
+    for part in accumulate(words, "{}, {}".format):
+        yield "part", f"{entry}: {part}"
 
 
 def true_claims(known: Known) -> Iterator[Claim]:
-    """All that a perfect usage and trace would say, as (question, claim)."""
-    sites = [(name, site) for name, own in known.held.items() for site in own.split(", ")]
+    """All that a perfect usage and trace would say."""
     yield "needs", str(known.needs)
-    yield from (("site", f"{name} in {site}") for name, site in sites)
+    for name, sites in known.held.items():
+        for site in sites.split(", "):
+            yield "site", f"{name} in {site}"
+            if site.startswith("entry"):
+                yield from _entry_claims(site, lay_out(known.wiring))
     yield from (("site", f"{name} in the prompt's {name}") for name in known.fetched)
     yield from (("subspace", claim) for claim in known.subspaces)
     yield from (("unused", claim) for claim in known.decoy)
-    fetches, jobs = lay_out(known.wiring)
-    deep = any(layer for layer, *_ in (*fetches, *jobs))
-    for site in (site for _, site in sites if site.startswith("entry")):
-        own = [fetch for fetch in fetches if f"entry {fetch.source}" == site]
-        yield "reader", f"{site} by {'answer' if own[0].at == ANSWER else own[0].at}"
-        words = [f"layer {own[0].layer}"] * deep + ["values"]
-        words += [f"head {head_of(own[0], fetches)}"] * (len(own) == 1)
-        yield from (("part", f"{site}: {part}") for part in accumulate(words, "{}, {}".format))
 
 # %% ../../nbs/08_training/35_known.ipynb #made-claims
 def made_claims(used: Usage, traced: Trace, true: set[Claim]) -> Iterator[Claim]:
@@ -252,7 +260,7 @@ def check_known(kind: str, seed: int = 0, n: int = 256) -> pd.DataFrame:
         raise InputError(f"There is no wired model {kind!r}. Choose from: {', '.join(KNOWN)}.")
     known = KNOWN[kind]
     engine = Engine(wire(known.wiring, seed, slips=True, name=kind))
-    used = usage(engine, known.wiring.task, n, seed, steps=False)  # which `needs` does not use
+    used = usage(engine, known.wiring.task, n, seed)
     traced = trace(engine, known.wiring.task, n, seed)
     true = set(true_claims(known))
     return _marked(kind, used, true, set(made_claims(used, traced, true)))
@@ -268,7 +276,7 @@ def trained_model(recipe: str, seed: int, **changes: Any) -> LatentModel:
 def check_unfinished(seed: int = 0, n: int = 256) -> pd.DataFrame:
     """As `check_known`, for a chain model that is trained and stopped early."""
     engine = Engine(trained_model("tiny-chain", seed, updates=500))
-    used = usage(engine, "chain", n, seed, steps=False)
+    used = usage(engine, "chain", n, seed)
     traced = trace(engine, "chain", n, seed)
     true = {("needs", "recurrence"), *(("site", f"v{k} in h{k}") for k in (1, 2, 3))}
     made = {

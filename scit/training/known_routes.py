@@ -16,7 +16,6 @@ from torch import Tensor
 
 from ..basics import InputError
 from ..engine import Engine
-from ..models import LatentModel
 from ..questions.route_design import routes
 from ..questions.route_rule import ROUTES
 from .known import KNOWN, trained_model
@@ -83,6 +82,7 @@ _EITHER_WAY = {
 
 
 def _stops_early(latents: Tensor) -> Tensor:
+    """Which rollouts stop now. Axes: problem, step, width."""
     return (latents[:, -1, 0] > 0) & (latents.shape[1] == 3)
 
 # %% ../../nbs/08_training/37_known_routes.ipynb #kinds
@@ -153,27 +153,28 @@ def _claims(line: Mapping[Any, Any], truth: Truth) -> Iterator[dict[str, Any]]:
     outcome = _outcome(line["route"], truth.routes)
     yield {"claim": "route", "true": true_route, "said": line["route"], "outcome": outcome}
     if truth.timed:
-        said, true = line["handed_over"], truth.handed_over
-        yield {"claim": "hand-over", "true": true, "said": said, "outcome": _outcome(said, [true])}
-    for route, share in truth.shares.items() if line["n"] else ():
+        values = {"true": truth.handed_over, "said": line["handed_over"]}
+        outcome = _outcome(line["handed_over"], [truth.handed_over])
+        yield {"claim": "hand-over", **values, "outcome": outcome}
+    if not line["n"]:
+        return
+    for route, share in truth.shares.items():
         covered = line[f"{route}_low"] - 1e-9 <= share <= line[f"{route}_high"] + 1e-9
         values = {"true": round(share, 3), "said": round(line[route], 3)}
         yield {"claim": f"{route} share", **values, "outcome": "covered" if covered else "outside"}
 
 # %% ../../nbs/08_training/37_known_routes.ipynb #check
-def check_routes(kind: str, seed: int = 0, model: LatentModel | None = None) -> pd.DataFrame:
-    """Wire or train one of `KINDS`, find its routes, and score every claim.
-
-    A trained kind's `model` may be given, if it has been trained already.
-    """
+def check_routes(kind: str, seed: int = 0) -> pd.DataFrame:
+    """Wire or train one of `KINDS`, find its routes, and score every claim."""
     if kind in WIRED:
         wired = WIRED[kind]
         model = replace(wire(wired.wiring, seed, slips=True, name=kind), stop=wired.stop)
-        truth, routed = wired.truth, routes(model, wired.wiring.task, seed=seed)
+        truth = wired.truth
+        routed = routes(model, wired.wiring.task, seed=seed)
     elif kind in TRAINED:
         trained = TRAINED[kind]
-        model = model or trained_model(trained.recipe, seed, **trained.changes)
-        truth, routed = trained.truth, routes(model, seed=seed)
+        truth = trained.truth
+        routed = routes(trained_model(trained.recipe, seed, **trained.changes), seed=seed)
     else:
         raise InputError(f"There is no known model {kind!r}. Choose from: {'; '.join(KINDS)}.")
 
@@ -202,7 +203,7 @@ def check_coverage(kind: str, seed: int = 0, samples: int = 10) -> pd.DataFrame:
     for sample in range(seed * samples, (seed + 1) * samples):
         routed = routes(engine, wired.wiring.task, seed=sample, timeline=False)
         line = routed.table.iloc[0]
-        low, high = line["feedback_low"], line["feedback_high"]
+        low, high = line[["feedback_low", "feedback_high"]]
         interval = {"share": line["feedback"], "low": low, "high": high}
         lines.append({"sample": sample, **interval, "covered": low <= true_share <= high})
     return pd.DataFrame(lines)

@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['DIGITS', 'INPUTS', 'mix_chain', 'mix_tree', 'mix_fork', 'STEPS', 'ANSWER', 'RELAY', 'mix', 'Compute', 'Wiring',
-           'schedule', 'Fetch', 'lay_out', 'head_of', 'wire']
+           'schedule', 'Fetch', 'Layout', 'lay_out', 'head_of', 'wire']
 
 # %% ../../nbs/07_questions/02_wired.ipynb #imports
 import random
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
@@ -81,10 +82,15 @@ class Wiring:
     waits: bool = False  # the answer is computed only once the last latent's entry is seen
     words: Sequence[str] = ()  # more tokens for the vocabulary, with no weights yet
 
+    def waits_for(self, job: Compute) -> bool:
+        """Whether this job waits until the last latent's entry is seen."""
+        return self.waits and job.at == ANSWER
+
 
 def schedule(task: Task, **places: int) -> list[Compute]:
     """The task's own operations, each at the position given for it."""
-    operands: Any = task.causal_model and task.causal_model.parents
+    assert task.causal_model, "Only a task with a program can be wired."
+    operands: Any = task.causal_model.parents
     return [Compute(at, name, operands[name]) for name, at in places.items()]
 
 # %% ../../nbs/07_questions/02_wired.ipynb #relay
@@ -104,29 +110,46 @@ class Fetch(NamedTuple):
     name: str
 
 
-def lay_out(wiring: Wiring) -> tuple[list[Fetch], list[tuple[int, Compute]]]:
-    """Every copy by attention, and the layer of each computation."""
-    stored = {(place - len(INPUTS), name): 0 for place, name in enumerate(INPUTS)}
-    stored |= {(at, name): 0 for at, names in wiring.feeds.items() for name in names}
-    stored |= {(STEPS, "go"): 0}
-    fetches, layers = list[Fetch](), []
+class Layout(NamedTuple):
+    """Every copy by attention, and the computations of each layer's MLP."""
+
+    fetches: list[Fetch]
+    layers: list[list[Compute]]
+
+
+def lay_out(wiring: Wiring) -> Layout:
+    """Put each of a wiring's computations in the first layer that has its operands."""
+    # For a position and a value that it holds: the first layer at which it is there.
+    held = {(place - len(INPUTS), name): 0 for place, name in enumerate(INPUTS)}
+    held |= {(at, name): 0 for at, names in wiring.feeds.items() for name in names}
+    held[STEPS, "go"] = 0
+    fetches: list[Fetch] = []
 
     def ready(at: int, name: str) -> int:
-        """The first layer whose MLP can use `name` at this position."""
-        if (at, name) not in stored:
-            source = max(place for place, held in stored if held == name and place < at)
-            fetches.append(Fetch(stored[source, name], at, source, name))
-        return stored.get((at, name), fetches[-1].layer if fetches else 0)
+        """The first layer whose MLP can use `name` at this position, which may have to fetch it."""
+        if (at, name) in held:
+            return held[at, name]
+        source = max(place for place, value in held if value == name and place < at)
+        fetch = Fetch(held[source, name], at, source, name)
+        if fetch not in fetches:
+            fetches.append(fetch)
+        return fetch.layer
 
+    jobs = defaultdict(list)
     for job in sorted(wiring.computes, key=lambda job: job.at):
-        waited = ["go"] * (wiring.waits and job.at == ANSWER)
-        layers.append((max(ready(job.at, name) for name in (*job.operands, *waited)), job))
-        stored[job.at, job.name] = layers[-1][0] + 1
+        needs = [*job.operands, "go"] if wiring.waits_for(job) else job.operands
+        layer = max(ready(job.at, name) for name in needs)
+        jobs[layer].append(job)
+        held[job.at, job.name] = layer + 1
     ready(ANSWER, "answer")
-    return list(dict.fromkeys(fetches)), layers
+
+    depth = 1 + max([*jobs, *(fetch.layer for fetch in fetches)])
+    return Layout(fetches, [jobs[layer] for layer in range(depth)])
 
 # %% ../../nbs/07_questions/02_wired.ipynb #channels
-_HEADS, _HEAD_WIDTH, _ANCHOR = 8, 14, 100.0
+_HEADS = 8
+_HEAD_WIDTH = 14
+_ANCHOR = 100.0  # the length of the constant channel
 _WIDTH = _HEADS * _HEAD_WIDTH
 _PLACES = range(-len(INPUTS) - 1, ANSWER)  # from the prompt's first word to the last latent
 
@@ -151,26 +174,43 @@ def head_of(fetch: Fetch, fetches: Sequence[Fetch]) -> int:
 
 
 def _wire_attention(block: Any, fetch: Fetch, head: int, channels: Mapping[str, Tensor]) -> None:
-    query, key, value = block.attn.c_attn.weight.view(_WIDTH, 3, _HEADS, -1)[:, :, head].unbind(1)
-    cues, into = channels["cues"], channels[fetch.name]
-    origins = dict.fromkeys(INPUTS, channels["token"]) | {"go": cues[_cue(STEPS)][None]}
+    weights = block.attn.c_attn.weight.view(_WIDTH, 3, _HEADS, -1)
+    query, key, value = weights[:, :, head].unbind(1)
+    query_bias = block.attn.c_attn.bias.view(3, _HEADS, -1)[0, head]
+    cues = channels["cues"]
     key[:, : len(cues)] = cues.T
-    block.attn.c_attn.bias.view(3, _HEADS, -1)[0, head, 0] = 60
-    query[:, _cue(fetch.source)] += 120 * cues[_cue(fetch.at)]
+    query_bias[0] = 60  # Every position looks at the first word,
+    query[:, _cue(fetch.source)] += 120 * cues[_cue(fetch.at)]  # but this one prefers its source.
+
+    into = channels[fetch.name]
+    origins = dict.fromkeys(INPUTS, channels["token"]) | {"go": cues[_cue(STEPS)][None]}
     value[:, : len(into)] = origins.get(fetch.name, into).T
     block.attn.c_proj.weight.view(_HEADS, -1, _WIDTH)[head, : len(into)] = into
 
 # %% ../../nbs/07_questions/02_wired.ipynb #mlp
+_TABLE = list(product(range(DIGITS), repeat=2))
+
+
 def _wire_rule(
-    block: Any, first: int, job: Compute, gate: Tensor, channels: Mapping[str, Tensor], slip: int
+    block: Any,
+    job: Compute,
+    channels: Mapping[str, Tensor],
+    *,
+    first_unit: int,
+    gate: Tensor,
+    slip: int | None,
 ) -> None:
     left, right = (channels[name] for name in job.operands)
-    for index, (x, y) in enumerate(product(range(DIGITS), repeat=2)):
-        if (result := job.rule(x, y)) is not None:
-            unit, written = first + index, (result + (index == slip)) % DIGITS
-            block.mlp.c_fc.weight[:, unit] = left[x] + right[y] + gate
-            block.mlp.c_fc.bias[unit] = -2
-            block.mlp.c_proj.weight[unit] = channels[job.name][written]
+    for entry, (x, y) in enumerate(_TABLE):
+        result = job.rule(x, y)
+        if result is None:
+            continue
+        if entry == slip:
+            result += 1
+        unit = first_unit + entry
+        block.mlp.c_fc.weight[:, unit] = left[x] + right[y] + gate
+        block.mlp.c_fc.bias[unit] = -2  # so that it takes all three
+        block.mlp.c_proj.weight[unit] = channels[job.name][result % DIGITS]
 
 # %% ../../nbs/07_questions/02_wired.ipynb #feed
 class _Feed(nn.Module):
@@ -211,20 +251,25 @@ def _blank(
 # %% ../../nbs/07_questions/02_wired.ipynb #wire
 @torch.no_grad()
 def wire(wiring: Wiring, seed: int = 0, slips: bool = False, name: str = "wired") -> LatentModel:
-    """A GPT-2 that does what `wiring` says. With `slips`, each rule has one wrong entry in 49."""
-    (fetches, jobs), channels = lay_out(wiring), _channels(wiring, seed)
-    depth = 1 + max([*(fetch.layer for fetch in fetches), *(layer for layer, _ in jobs)])
-    by_layer = [[job for layer, job in jobs if layer == wanted] for wanted in range(depth)]
+    """A GPT-2 that does what `wiring` says.
+
+    `seed` draws the channels' directions. With `slips`, each rule has one wrong entry in 49.
+    """
+    layout = lay_out(wiring)
+    channels = _channels(wiring, seed)
     tokenizer = word_tokenizer(["Mix", *wiring.words], DIGITS - 1)
     words = tokenizer.get_vocab()
-    lm = _blank(channels, depth, DIGITS**2 * max(map(len, by_layer)), words)
-    for fetch in fetches:
-        _wire_attention(lm.transformer.h[fetch.layer], fetch, head_of(fetch, fetches), channels)
-    for block, own in zip(lm.transformer.h, by_layer, strict=True):
-        for index, job in enumerate(own):
-            waits = wiring.waits and job.at == ANSWER
-            gate = channels["go"][0] if waits else channels["cues"][_cue(job.at)]
-            slip = random.Random(f"{seed} {job.name}").randrange(DIGITS**2) if slips else -1
-            _wire_rule(block, index * DIGITS**2, job, gate, channels, slip)
+    units = len(_TABLE) * max(map(len, layout.layers))
+    lm = _blank(channels, len(layout.layers), units, words)
+
+    blocks = lm.transformer.h
+    for fetch in layout.fetches:
+        _wire_attention(blocks[fetch.layer], fetch, head_of(fetch, layout.fetches), channels)
+    for block, jobs in zip(blocks, layout.layers, strict=True):
+        for place, job in enumerate(jobs):
+            gate = channels["go"][0] if wiring.waits_for(job) else channels["cues"][_cue(job.at)]
+            slip = random.Random(f"{seed} {job.name}").randrange(len(_TABLE)) if slips else None
+            _wire_rule(block, job, channels, first_unit=place * len(_TABLE), gate=gate, slip=slip)
+
     text = Format((words["<open>"],), (words["<close>"],), words["<end>"], prefix="", max_tokens=2)
     return LatentModel(lm, tokenizer, text, STEPS, _Feed(wiring, channels), name=name)

@@ -58,7 +58,8 @@ def start_pairs(sample: Sample, solved: bool, exclude: Iterable[Pair] = ()) -> R
     excluded = {pair.recipient for pair in exclude}
     numbered = sample.pairs(required=0 if solved else sample.n)
     supply = ((number, pair) for number, pair in numbered if pair.recipient not in excluded)
-    return RunPairs(sample, sample.start_draw(supply, sample.n, solved))
+    draw = sample.start_draw(supply, sample.n, solved, finish=sample.with_ready_controls)
+    return RunPairs(sample, draw)
 
 # %% ../../nbs/06_battery/52_selection.ipynb #solved
 def solved_pairs(

@@ -320,17 +320,22 @@ class Engine:
         sweeper.roll(cases)
         return np.array([sweeper.store.marks[case.get("recipient").text].stop for case in cases])
 
+    @property
+    def keeps_running(self) -> bool:
+        """Whether its rollouts are long and uneven, so that new ones join a batch in flight."""
+        return self.store.keeps_running
+
     def expect(self, prompts: Iterable[str]) -> None:
         """Name the prompts that will probably be asked about next, in order.
 
-        They are rolled out in rows that would otherwise be idle. No prompts ends that.
+        They share the passes of whatever is rolled out meanwhile. No prompts ends that.
         """
         model, store = self.model, self.store
         room = model.context - model.steps
         usable = (
             p for p in prompts if p not in model.reasoning and len(model.prompt_ids(p)) < room
         )
-        store.expected = list(usable) if model.stop else []
+        store.expected = list(usable) if self.keeps_running else []
         store.recall(store.expected)
         if not store.expected:
             store.running = None

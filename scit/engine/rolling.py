@@ -112,9 +112,9 @@ class RunningBatch:
         """Those that are in flight."""
         return [self.thinking.questions[row] for row in np.flatnonzero(self.live)]
 
-    def fill(self, waiting: deque[str], most: int, lender: Lender) -> None:
-        """Take prompts from the front of `waiting`, until `most` rows or all are in use."""
-        most = min(most, self.width(self.thinking.tape.size), self.live.sum() + len(waiting))
+    def fill(self, waiting: deque[str], lender: Lender) -> None:
+        """Take prompts from the front of `waiting`, until every row that fits is in use."""
+        most = min(self.width(self.thinking.tape.size), self.live.sum() + len(waiting))
         if most > len(self.live):
             self._take(np.arange(len(self.live)), spare=most - len(self.live))
         postponed = []

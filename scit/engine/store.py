@@ -150,6 +150,7 @@ class Store(Tier):
         self.own = Recollection(Memory())
         self.marks: dict[str, Mark] = {}
         self.computed = self.rebuilt = 0
+        self.keeps_running = model.stop is not None and model.steps > 16
         self.running: RunningBatch | None = None
         self.expected: list[str] = []  # prompts that may fill its spare rows
         self._by_ids: list[tuple[tuple[int, ...], str]] = []  # sorted, to find like beginnings
@@ -176,8 +177,7 @@ class Store(Tier):
         given = [prompt for prompt in new if prompt in self.model.reasoning]
         free = [prompt for prompt in new if prompt not in self.model.reasoning]
         yield from _in_waves(self, given)
-        long_and_uneven = self.model.stop and self.model.steps > 16
-        yield from _running(self, free) if long_and_uneven else _in_waves(self, free)
+        yield from _running(self, free) if self.keeps_running else _in_waves(self, free)
 
     def fetch(self, prompts: Iterable[str]) -> dict[str, Clean]:
         """The rollouts of `prompts`, which must fit in memory together."""
@@ -290,9 +290,9 @@ def _running(store: Store, prompts: Sequence[str]) -> Iterator[list[str]]:
         if not store.running:
             store.running = RunningBatch(model, store.backbone, not_begun(prompts)[0], store.width)
         batch, waiting = store.running, not_begun(prompts)
-        batch.fill(waiting, len(waiting) + len(batch.live), store.beginning)
-        if not waiting and batch.live.sum() < budget.full_rows:
-            batch.fill(not_begun(store.expected), budget.full_rows, store.beginning)
+        batch.fill(waiting, store.beginning)
+        if not waiting:
+            batch.fill(not_begun(store.expected), store.beginning)
         budget.attempted = len(batch.live)
         finished = store.add(batch.step(), len(batch.live))
         for prompt in finished:

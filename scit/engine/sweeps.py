@@ -499,7 +499,7 @@ def _ready_batches(store: Store, needs: dict[int, list[str]], meter: _Meter) -> 
             ready[case] = max(map(slots, needs.pop(case)))
         most = budget.rows(model, max(ready.values(), default=1))
         size = even_parts(len(ready) + len(needs), most)[0].stop
-        if len(ready) >= (min(size, budget.full_rows) if store.running and needs else size):
+        if len(ready) >= size:
             members = sorted(ready, key=ready.__getitem__)[:size]
             for case in members:
                 del ready[case]

@@ -8,8 +8,9 @@ __all__ = ['rounded', 'pass_size', 'Tape', 'Thinking', 'started', 'clean_rollout
 # %% ../../nbs/03_models/26_tapes.ipynb #imports
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -18,6 +19,7 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from . import ROLES, LatentModel
 from .backbones import Backbone, attention
@@ -39,6 +41,41 @@ def pass_size(model: LatentModel, slots: int = 1) -> int:
     for_attention = (2**22 if on_cpu else 2**24) // slots
     return max(min(for_layers, for_attention), 64)
 
+# %% ../../nbs/03_models/26_tapes.ipynb #one-token
+class _OneToken:
+    """Attention for one query in each of these rows, over their first `slots` entries."""
+
+    def __init__(self, rows: slice, slots: int) -> None:
+        self.rows = rows
+        self.slots = slots
+        self._bags: dict[tuple[int, ...], Tensor] = {}
+
+    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, bias: Tensor, rule: Rule) -> Tensor:
+        """`q` and the result are [row, K/V head, query head, channel]. The rest are a tape's."""
+        read_keys = keys[self.rows, :, : self.slots]
+        suits_bags = q.is_cpu and q.dtype == torch.float32 and values.is_contiguous()
+        if suits_bags and not rule.cap and read_keys.numel() >= 2**16:
+            scores = (read_keys @ (q * rule.scale).mT).mT
+            weights = (bias + scores).softmax(-1).reshape(-1, self.slots)
+            table = values.view(-1, values.shape[-1])
+            bags = self._bags_for(q, values.shape[2])
+            return F.embedding_bag(bags, table, mode="sum", per_sample_weights=weights).view_as(q)
+        # The rows in use change from step to step, and cuDNN would plan anew for each shape.
+        with sdpa_kernel(_WITHOUT_CUDNN) if q.is_cuda else nullcontext():
+            return attention(q, read_keys, values[self.rows, :, : self.slots], bias, rule)
+
+    def _bags_for(self, q: Tensor, size: int) -> Tensor:
+        """For each query, which of a layer's value vectors it reads."""
+        heads, group = q.shape[1:3]
+        if (heads, group) not in self._bags:
+            starts = torch.arange(self.rows.start * heads, self.rows.stop * heads) * size
+            bags = starts.repeat_interleave(group)[:, None] + torch.arange(self.slots)
+            self._bags[heads, group] = bags
+        return self._bags[heads, group]
+
+
+_WITHOUT_CUDNN = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+
 # %% ../../nbs/03_models/26_tapes.ipynb #block
 @dataclass(frozen=True)
 class _Block:
@@ -47,15 +84,18 @@ class _Block:
     slots: int  # that they attend to
     sight: Sight
 
+    @cached_property
+    def one_token(self) -> _OneToken:
+        return _OneToken(self.rows, self.slots)
+
     def attend(self, layer: int, q: Tensor, keys: Tensor, values: Tensor, rule: Rule) -> Tensor:
         """From the queries [row and token, head, channel] to the output [row and token, width]."""
-        keys = keys[self.rows, :, : self.slots]
-        values = values[self.rows, :, : self.slots]
         bias = self.sight(layer, rule.window)
         if self.count == 1:  # the queries that share a K/V head stand in for tokens
-            return attention(q.unflatten(1, (keys.shape[1], -1)), keys, values, bias, rule).flatten(
-                1
-            )
+            grouped = q.view(len(q), keys.shape[1], -1, q.shape[-1])
+            return self.one_token(grouped, keys, values, bias, rule).flatten(1)
+        keys = keys[self.rows, :, : self.slots]
+        values = values[self.rows, :, : self.slots]
         if bias.shape[1] > 1:
             bias = bias.repeat_interleave(q.shape[1] // keys.shape[1], 1)
         q = q.unflatten(0, (-1, self.count)).transpose(1, 2)

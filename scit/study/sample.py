@@ -6,7 +6,7 @@
 __all__ = ['FIRST_LOOK', 'Trial', 'Accuracy', 'best_guess', 'Sample', 'sample_of']
 
 # %% ../../nbs/05_study/25_sample.ipynb #imports
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -23,14 +23,22 @@ from ..engine import Engine, as_engine, read_answer
 from ..engine.requests import check_sweep
 from ..models import LatentModel, Settled
 from ..models.rewriting import reasoning_ids, with_reasoning
-from ..pairs import MAX_PAIRS, Pair, Source, complete, draw_pairs, outside_support
+from scit.pairs import (
+    MAX_PAIRS,
+    Pair,
+    Source,
+    complete,
+    draw_pairs,
+    outside_support,
+    with_controls_from,
+)
 from ..pairs import sample as shuffled
 from ..pairs.answers import blind_guess, same_answer
 from ..pairs.seen import TrainedOn, trained_on_question
 from ..pairs.support import problem_order
 from ..patching import CLEAN, Patch
 from ..solution_graphs import coverage, graph_pairs
-from .draws import PATIENCE, C, Draw
+from .draws import PATIENCE, Attempt, C, Draw, Screen
 from .evidence import Estimate, estimate
 from .gate import MIN_PAIRS, gate
 from .request import QUESTIONS, Request
@@ -297,12 +305,34 @@ class Sample:
         draw.grow(n)
         return draw
 
-    def start_draw(self, numbered: Iterable[tuple[int, C]], n: int, solved: bool) -> Draw[C]:
+    def start_draw(
+        self,
+        numbered: Iterable[tuple[int, C]],
+        n: int,
+        solved: bool,
+        finish: Callable[[list[C], list[Attempt[C]]], list[C]] | None = None,
+    ) -> Draw[C]:
         """A draw that has no cases until it is grown. A guesser's search is cut short."""
         if not solved:
-            return Draw(numbered, n)
+            return Draw(numbered, n, finish=finish)
+        supply = iter(numbered)
+        expect = self.engine.expect if self.engine.keeps_running else None
+        first_round = []
+        if expect and "accuracy" not in vars(self):  # so they can share its passes
+            first_round = list(islice(supply, min(n, self.n, FIRST_LOOK)))
+            expect([case.get("recipient").text for _, case in first_round])
         patience = None if self.accuracy.beats_guess else self.accuracy.n
-        return Draw(numbered, n, self.solves, patience)
+        screen = Screen(self.accuracy.value, expect)
+        return Draw(supply, n, self.solves, patience, screen, finish, first_round)
+
+    def with_ready_controls(self, pairs: list[Pair], tried: list[Attempt[Pair]]) -> list[Pair]:
+        """The pairs, with such controls as scit chose taken from prompts that have been run."""
+        names = _chosen_controls(self.subject, pairs[0])
+        if not names:
+            return pairs
+        prompts = [attempt.case.get("recipient") for attempt in tried]
+        prompts += [attempt.case.get("oracle") for attempt in tried if attempt.solved]
+        return with_controls_from(pairs, prompts, names, self.seed, self.model)
 
     def selection(self, draw: Draw[Any]) -> Selection:
         """What a result records of a draw of solved cases."""
@@ -355,6 +385,14 @@ def _listed(model: LatentModel, subject: Subject, seed: int) -> _Listed:
             f"The model was trained on all of {subject.name}. Give problems that it has not seen."
         )
     return listed
+
+
+def _chosen_controls(subject: Subject, example: Pair) -> list[str]:
+    """Those for which any unrelated problem will do. A task's and a puzzle's are made to match."""
+    names = ["random", "corruption"]
+    if subject.pairs:
+        return [name for name in names if not any(name in p.sources for p in subject.pairs)]
+    return names if example.about.get("edit") == "number" and not subject.tasks else []
 
 
 def _is_right(model: LatentModel, reply: str, answer: str, options: Sequence[str]) -> bool:

@@ -47,7 +47,13 @@ def _scores(device: str) -> Any:
 
 # %% ../nbs/11_commands/05_devices.ipynb #modern
 def _llama(device: str, dtype: torch.dtype, layers: int = 2, width: int = 64) -> LatentModel:
-    shape = {"layers": layers, "width": width, "heads": 4, "num_key_value_heads": 2, "steps": 20}
+    shape: dict[str, Any] = {
+        "layers": layers,
+        "width": width,
+        "heads": 4,
+        "num_key_value_heads": 2,
+        "steps": 20,
+    }
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         model = scratch_model(["Alice has balls ."], architecture="llama", **shape)

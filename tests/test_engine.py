@@ -19,6 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import scit
 from scit import InputError, Pair, Patch, interchange, make_pairs
 from scit.basics import NotApplicable
+from scit.battery.selection import solved_pairs, start_pairs
 from scit.engine import Case, Engine, requests, scoring, store
 from scit.engine.scoring import Sampling
 from scit.models import Blind, Format, Settled, kernels
@@ -28,6 +29,7 @@ from scit.models.steps import Gaussian, OnToken, Pause, PerProblem, Soft, Writte
 from scit.pairs import Source
 from scit.pairs.tasks import get_task
 from scit.patching import from_key, from_row
+from scit.study.sample import Sample, sample_of
 
 GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
 WINDOWED = GROUPED | {"sliding_window": 6}
@@ -801,6 +803,42 @@ def test_expected_prompts_fill_idle_rows_and_change_no_rollout(monkeypatch):
     assert len(ahead) <= told.stops(prompts).max() + 4 < len(alone)
     assert told.store.computed == len(prompts) and told.store.running is None
     assert_own_rollouts(told, prompts)
+
+
+def test_screening_ahead_keeps_the_same_pairs_in_fewer_passes(monkeypatch):
+    def solves(sample, cases, side="recipient"):
+        texts = [case.get(side).text for case in cases]
+        if texts:
+            sample.engine.stops(texts)
+        return [sum(text.encode()) % 3 > 0 for text in texts]
+
+    def search(runs):
+        runs.append(solved_pairs(Engine(long_and_uneven(20)), "balls", 12))
+
+    monkeypatch.setattr(Sample, "solves", solves)
+    runs = []
+    ahead = passes_during(monkeypatch, lambda: search(runs))
+    monkeypatch.setattr(Engine, "expect", lambda self, prompts: None)
+    in_rounds = passes_during(monkeypatch, lambda: search(runs))
+    assert runs[0].pairs == runs[1].pairs and len(runs[0].pairs) == 12
+    assert len(ahead) < len(in_rounds)
+
+
+def test_the_controls_of_a_few_pairs_from_a_list_need_no_rollouts_of_their_own():
+    made = scit.make_pairs("balls", 200)
+    listed = [scit.Pair(pair.recipient, pair.source, pair.candidates) for pair in made]
+    engine = Engine(tiny("llama"))
+    run = start_pairs(sample_of(engine, listed, 32), solved=False)
+    run.draw.grow(32)
+    engine.interchange(run.pairs, [Patch()])
+    rolled_out = engine.store.computed
+    engine.interchange(
+        run.pairs, [Patch(None, "prompt", source=s) for s in ("random", "corruption")]
+    )
+    assert engine.store.computed == rolled_out
+    for pair in run.pairs:
+        own = pair.candidates["recipient"], pair.candidates["counterfactual"]
+        assert pair.get("random").answer not in own and pair.get("corruption").answer not in own
 
 
 def test_played_patches_share_their_passes(monkeypatch):

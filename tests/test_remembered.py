@@ -67,6 +67,28 @@ def test_a_second_question_rolls_no_prompt_out_again_and_shares_replies(monkeypa
     assert_same([found], [fresh], atol=1e-3)
 
 
+def test_thoughts_and_tables_are_recalled_without_a_pass(monkeypatch):
+    model, prompts = replace(tiny("llama"), projection=Soft()), [p.recipient for p in PAIRS]
+
+    def run(about, found):
+        engine = Engine(model)
+
+        def norms():
+            last = engine.record(prompts)["residuals"].values[:, -1, -1]
+            return pd.DataFrame({"norm": np.linalg.norm(last, axis=-1), "about": about})
+
+        found += [scit.transcripts(engine, prompts), engine.remembered_table(about, prompts, norms)]
+
+    first, second, other = [], [], []
+    run("a", first)
+    run("b", other)
+    assert not passes_during(monkeypatch, lambda: run("a", second))
+    assert_same(second, first, check_exact=True)
+    assert set(other[1]["about"]) == {"b"}
+    expected = Engine(model, remember=False).states(prompts).latents[:, :-1]
+    torch.testing.assert_close(torch.stack(Engine(model).latents(prompts)), expected)
+
+
 def test_an_interrupted_run_resumes_from_its_last_pass(monkeypatch):
     model, patches, read = tiny("gpt2"), [Patch(step) for step in (2, 3, 4, 5)], []
     original = collecting._Collector.read

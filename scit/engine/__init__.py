@@ -7,8 +7,10 @@ __all__ = ['PastStop', 'Engine', 'as_engine', 'interchange', 'decode', 'record']
 
 # %% ../../nbs/04_engine/30_engine.ipynb #imports
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import fields, replace
+from io import BytesIO
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
@@ -346,6 +348,22 @@ class Engine:
         cleans = self._fresh().store.fetch(prompts)
         return stack([cleans[prompt] for prompt in prompts])
 
+    def latents(self, prompts: Sequence[str]) -> list[Tensor]:
+        """Each clean rollout's fed-back vectors, [step, width]. No cache is rebuilt for them."""
+        check_sweep(self.model, as_cases(prompts), [CLEAN])
+        found = self._fresh().store.latents(prompts)
+        return [found[prompt][:-1] for prompt in prompts]
+
+    def remembered_table(
+        self, about: object, prompts: Sequence[str], compute: Callable[[], pd.DataFrame]
+    ) -> pd.DataFrame:
+        """`compute()`, or what it gave in an earlier run. For tables made from recordings.
+
+        The table must depend only on the model, the rollouts of `prompts`, and `about`: text,
+        numbers, and lists of them.
+        """
+        return _remembered_table(self._fresh().store, about, prompts, compute)
+
     def entries(self, cases: Cases, patch: Patch) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Each case's place, and the entries that a patch selects, clean and patched."""
         _check_single(patch, "entries")
@@ -400,6 +418,25 @@ def _record(
     found = {index: arrays for some in passes for index, arrays in some.items()}
     questions = [case.get("recipient").text for case in cases]
     return as_dataset([found[index] for index in range(len(cases))], questions)
+
+# %% ../../nbs/04_engine/30_engine.ipynb #remembered-table
+def _remembered_table(
+    store: Store, about: object, prompts: Sequence[str], compute: Callable[[], pd.DataFrame]
+) -> pd.DataFrame:
+    if store.shared is None:
+        return compute()
+    store.recall(prompts)
+    list(store.roll(prompts))
+    topic = store.shared.topic("table", about, [store.marks[prompt].digest for prompt in prompts])
+    records = store.shared.memory.read([topic])
+    if records:
+        return pd.read_parquet(BytesIO(records[topic][0]))
+    table = compute()
+    with suppress(ValueError, TypeError):  # a column that Parquet cannot hold
+        record = table.to_parquet()
+        if pd.read_parquet(BytesIO(record)).equals(table):
+            store.shared.write("tables", [(topic, record)])
+    return table
 
 # %% ../../nbs/04_engine/30_engine.ipynb #gradients
 def _differentiable(sweeper: Sweeper) -> Backbone:

@@ -7,6 +7,7 @@ __all__ = ['Shelf', 'Tier', 'Mark', 'Store', 'mean_rollout']
 
 # %% ../../nbs/04_engine/20_store.ipynb #imports
 import bisect
+import json
 import tempfile
 import weakref
 from collections import OrderedDict, deque
@@ -27,6 +28,7 @@ from .rolling import Clean, RunningBatch, common_lengths, split, stack
 from ..models import LatentModel, check_step
 from ..models.backbones import Backbone
 from ..models.tapes import clean_rollouts, rebuild
+from ..models.thoughts import tokens_of_each
 from ..remembered import Memory
 
 # %% ../../nbs/04_engine/20_store.ipynb #shelf
@@ -191,6 +193,18 @@ class Store(Tier):
             self.put(clean)
         return cleans
 
+    def latents(self, prompts: Sequence[str]) -> dict[str, Tensor]:
+        """Each rollout's vectors, [step, width], with the one that is never fed. Needs no cache."""
+        self.recall(prompts)
+        list(self.roll(prompts))
+        found = _stored_vectors(self, prompts)
+        lost = [prompt for prompt in prompts if prompt not in found]
+        return found | {prompt: self.fetch([prompt])[prompt].latents for prompt in lost}
+
+    def tokens(self, prompts: Sequence[str]) -> dict[str, list[int]]:
+        """The likeliest token of each of those vectors."""
+        return _tokens(self, prompts)
+
     def add(self, cleans: Sequence[Clean], rows: int, closed: bool = False) -> list[str]:
         """Keep new rollouts, which a batch of so many rows made, and give their prompts."""
         cleans = [clean for clean in cleans if clean.question not in self.marks]
@@ -251,13 +265,17 @@ def _in_waves(store: Store, prompts: Sequence[str]) -> Iterator[list[str]]:
         yield finished
 
 # %% ../../nbs/04_engine/20_store.ipynb #rebuilt
+def _stored_vectors(store: Store, prompts: Sequence[str]) -> dict[str, Tensor]:
+    by_digest = {store.marks[prompt].digest: prompt for prompt in prompts}
+    records = store.own.memory.read(by_digest)
+    return {by_digest[key]: _vectors(store.model, found[0]) for key, found in records.items()}
+
+
 def _rebuilt(store: Store, prompts: Sequence[str]) -> dict[str, Clean]:
     """Rollouts from their vectors. Any whose vectors a full disk has lost are rolled out again."""
     model, cleans = store.model, dict[str, Clean]()
     for wave in _waves(store, prompts, lambda prompt: store.marks[prompt].stop):
-        digests = {store.marks[prompt].digest: prompt for prompt in wave}
-        records = store.own.memory.read(digests)
-        vectors = {digests[digest]: _vectors(model, found[0]) for digest, found in records.items()}
+        vectors = _stored_vectors(store, wave)
         lost = [prompt for prompt in wave if prompt not in vectors]
         if vectors:
             state = rebuild(
@@ -277,6 +295,22 @@ def _rolled_again(store: Store, prompts: Sequence[str]) -> dict[str, Clean]:
     cleans = list(split(close_before_answer(store.model, store.backbone, state)))
     store.add(cleans, len(prompts), closed=True)
     return {clean.question: clean for clean in cleans}
+
+# %% ../../nbs/04_engine/20_store.ipynb #tokens
+def _tokens(store: Store, prompts: Sequence[str]) -> dict[str, list[int]]:
+    store.recall(prompts)
+    list(store.roll(prompts))
+    keeper = store.shared or store.own
+    topics = {prompt: keeper.topic("tokens", store.marks[prompt].digest) for prompt in prompts}
+    records = keeper.memory.read(topics.values())
+    found = {p: json.loads(records[topic][0]) for p, topic in topics.items() if topic in records}
+    new = [prompt for prompt in topics if prompt not in found]
+    for part in even_parts(len(new), 4096 // max(store.model.steps, 1)):
+        latents = store.latents(new[part])
+        read = dict(zip(latents, tokens_of_each(store.model, [*latents.values()]), strict=True))
+        keeper.write("rollouts", [(topics[p], json.dumps(read[p]).encode()) for p in read])
+        found |= read
+    return found
 
 # %% ../../nbs/04_engine/20_store.ipynb #running
 def _running(store: Store, prompts: Sequence[str]) -> Iterator[list[str]]:

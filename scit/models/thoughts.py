@@ -4,14 +4,14 @@
 
 # %% auto #0
 __all__ = ['likeliest_tokens', 'pieces_of', 'step_at', 'sentence_ends', 'mentions', 'final_answer', 'stated_at', 'Thought',
-           'read_thoughts']
+           'read_thought', 'tokens_of_each', 'read_thoughts']
 
 # %% ../../nbs/03_models/27_thoughts.ipynb #imports
 import re
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, islice
 
 import torch
 from tokenizers import Tokenizer
@@ -133,18 +133,24 @@ class Thought:
         return [1, *(end + 1 for end in sentence_ends(self.pieces))]
 
 
+def read_thought(model: LatentModel, question: str, tokens: Sequence[int], reply: str) -> Thought:
+    """A rollout's thought. `tokens` has one for each step, and then the one that was not fed."""
+    fed = tuple(tokens[:-1])
+    pieces = tuple(pieces_of(model.tokenizer, fed))
+    answer = final_answer(model, reply)
+    ends = getattr(model.stop, "ids", None)
+    cut_off = ends is not None and len(fed) == model.steps and tokens[-1] not in ends
+    return Thought(fed, pieces, answer, stated_at(pieces, answer, question), cut_off)
+
+
+def tokens_of_each(model: LatentModel, rollouts: Sequence[Tensor]) -> list[list[int]]:
+    """`likeliest_tokens` for the latents of several rollouts at once."""
+    tokens = iter(likeliest_tokens(model, torch.cat(list(rollouts))))
+    return [list(islice(tokens, len(latents))) for latents in rollouts]
+
+
 def read_thoughts(model: LatentModel, state: State, replies: Sequence[str]) -> list[Thought]:
     """The thought in each row of finished rollouts, given what each then replied."""
-    stops = state.stops.tolist()
-    fed = torch.cat([state.latents[row, : stop + 1] for row, stop in enumerate(stops)])
-    tokens, ends = likeliest_tokens(model, fed), getattr(model.stop, "ids", None)
-    thoughts, start = [], 0
-    for stop, question, reply in zip(stops, state.questions, replies, strict=True):
-        own = tuple(tokens[start : start + stop])
-        pieces = tuple(pieces_of(model.tokenizer, own))
-        answer = final_answer(model, reply)
-        stated = stated_at(pieces, answer, question)
-        cut_off = ends is not None and stop == model.steps and tokens[start + stop] not in ends
-        thoughts.append(Thought(own, pieces, answer, stated, cut_off))
-        start += stop + 1
-    return thoughts
+    rollouts = [state.latents[row, : stop + 1] for row, stop in enumerate(state.stops.tolist())]
+    rows = zip(state.questions, tokens_of_each(model, rollouts), replies, strict=True)
+    return [read_thought(model, question, tokens, reply) for question, tokens, reply in rows]

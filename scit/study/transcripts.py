@@ -16,7 +16,7 @@ import pandas as pd
 from ..basics import NotApplicable
 from ..engine import Engine, as_engine
 from ..models import LatentModel
-from ..models.thoughts import Thought, read_thoughts
+from ..models.thoughts import Thought, read_thought
 from ..pairs import Source
 from .result import Result, ThoughtCounts
 from .sample import Sample
@@ -31,12 +31,14 @@ def thoughts_of(engine: Engine, questions: Iterable[str]) -> dict[str, Thought]:
             "This model's latents are not tokens, so they cannot be read. For a lens on them, "
             "use scit.close_up."
         )
-    replies = engine.answer(distinct) if distinct else []
-    size, thoughts = max(4096 // model.steps, 1), []
-    for start in range(0, len(distinct), size):
-        some = slice(start, start + size)
-        thoughts += read_thoughts(model, engine.states(distinct[some]), replies[some])
-    return dict(zip(distinct, thoughts, strict=True))
+    if not distinct:
+        return {}
+    replies = engine.answer(distinct)
+    tokens = engine.store.tokens(distinct)
+    return {
+        question: read_thought(model, question, tokens[question], reply)
+        for question, reply in zip(distinct, replies, strict=True)
+    }
 
 # %% ../../nbs/05_study/27_transcripts.ipynb #transcripts
 _COLUMNS = ["question", "text", "steps", "answer", "stated", "cut_off", "given", "pieces"]

@@ -4,8 +4,8 @@ READY := .venv/installed
 
 .PHONY: run test lab export outputs bench site findings
 
-run: $(READY)  ## A verdict on the bundled model; pass options as ARGS="--full"
-	@$(BIN)/scit run $(ARGS)
+run: $(READY)  ## An account of a bundled model; pass options as ARGS="--model tiny-natural"
+	@$(BIN)/scit explain $(ARGS)
 
 test: $(READY)  ## Lint, types, the export check, every test and every notebook
 	$(BIN)/ruff check

@@ -35,8 +35,8 @@ def test_the_readmes_code_finds_the_planted_carrier():
     assert names["rows"]["target_win"].mean() > 0.95
 
 
-def test_the_readmes_verdict_is_what_scit_run_prints(capsys):
-    assert main(["run"]) == 0
+def test_the_readmes_account_is_what_scit_explain_prints(capsys):
+    assert main(["explain"]) == 0
     [shown], printed = blocks("README.md", "text"), capsys.readouterr().out.splitlines()
     assert not set(shown.splitlines()) - {"..."} - set(printed)
 

@@ -58,12 +58,12 @@ def _usage_sentence(used: Usage, routed: Routes | None) -> str:
     if used.needs == "positions" or routed is None or routed.reason:
         return f"It {fact}."
     if shares.empty:
-        why = "No input was seen to pass through them, so they supply something else, or mislead it"
-        return f"Yet it {fact}. {why} when they come from another problem."
+        why = "no input was seen to pass through them, so they supply something else, or mislead it"
+        return f"It {fact}. Yet {why} when they come from another problem."
     if shares.max() < 0.5:
         why = f"The latents have the smaller share of {listed(shares.index)}"
         return f"{why}, but enough to spoil the answer when they disagree. So it {fact}."
-    return f"So it {fact}."
+    return f"It {fact}."
 
 # %% ../../nbs/07_questions/70_accounts.ipynb #verdict
 def _no_call_cause(verdict: Verdict, routed: Routes | None, changed: list[str]) -> str:

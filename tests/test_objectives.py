@@ -13,7 +13,7 @@ from scit import Pair, Patch
 from scit.models.scratch import scratch_model
 from scit.models.steps import Pause
 from scit.pairs.tasks import get_task
-from scit.training.objectives import StepHead, losses, step_result
+from scit.training.objectives import StepHead, Taught, losses, step_result
 
 TASKS = [get_task(name) for name in ("balls", "chain", "balls")]
 PROBLEMS = [task.sample(random.Random(seed), "train") for seed, task in enumerate(TASKS)]
@@ -116,7 +116,7 @@ def test_the_interchange_loss_wants_the_sources_answer_from_the_carrier_only():
         for a, b in ((first, second), (second, first))
     ]
     logp = reference.scores(model, pairs, [carrier, inactive]).mean(1) / 2  # answer and end token
-    lessons = [(carrier, 1.0), (inactive, 0.0)]
+    lessons = [Taught(carrier, 1.0), Taught(inactive, 0.0)]
     ours = losses(model, [first, second], "codi", lessons=lessons)["interchange"]
     assert ours.item() == pytest.approx(-(logp[0, 0] + logp[1, 1]).item() / 2, abs=1e-4)
 
@@ -140,7 +140,7 @@ def test_the_interchange_loss_pairs_unequal_stops():
             own.prompt, other.prompt, {"counterfactual": other.answer, "recipient": own.answer}
         )
         logp.append(reference.scores(replace(longer, stop=stop), [pair], [carrier])[0, 0, 0] / 2)
-    ours = losses(model, [first, second], "codi", lessons=[(carrier, 1.0)], source_steps=4)
+    ours = losses(model, [first, second], "codi", lessons=[Taught(carrier, 1.0)], source_steps=4)
     assert ours["interchange"].item() == pytest.approx(-sum(logp).item() / 2, abs=1e-4)
 
 

@@ -8,9 +8,9 @@ from test_training import SMALL, files, same_weights
 
 import scit
 from scit import InputError
-from scit.training import loop
 from scit.training.loop import train
 from scit.training.recipes import read_recipe
+from scit.training.updates import loss_terms, start_run
 
 RECIPE = SMALL | {"objective": "answer", "losses": {"my_terms:term": 0.5}}
 
@@ -30,8 +30,8 @@ def define(tmp_path, monkeypatch):
 @pytest.mark.parametrize("objective", ["codi", "simcot", "coconut"])
 def test_a_term_sees_the_models_own_states(define, objective):
     define("term.batch = batch; return batch.latents.square().mean()")
-    run = loop._Run(read_recipe(RECIPE, objective=objective), "cpu")
-    terms = loop._terms(run, 5, last_stage=True)
+    run = start_run(read_recipe(RECIPE, objective=objective), "cpu")
+    terms = loss_terms(run, 5, last_stage=True)
     batch, model = run.own[0].function.batch, run.model
     embed = model.lm.get_input_embeddings()
     assert batch.update == 5 and batch.latents.shape == (4, 2, 16)

@@ -26,6 +26,7 @@ from scit.training import loop as training
 from scit.training.loop import train
 from scit.training.objectives import losses
 from scit.training.recipes import read_recipe, recipe_names
+from scit.training.updates import _stage_taught, start_run, take_update
 
 SHORT = {"updates": 6, "batch_size": 4, "evaluate_every": 2, "evaluate_on": 2, "keep_every": 4}
 SMALL = SHORT | {"model": {"layers": 2, "width": 16, "heads": 2}, "steps": 2, "tasks": ["balls"]}
@@ -82,7 +83,7 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
 def test_every_kind_of_run_resumes_exactly(tmp_path, monkeypatch, backbone, extra):
     recipe, update = (
         SMALL | extra | ({"backbone": backbone} if "lora" in extra else {}),
-        training._Run.update,
+        training.take_update,
     )
 
     def interrupted(run, number):
@@ -91,7 +92,7 @@ def test_every_kind_of_run_resumes_exactly(tmp_path, monkeypatch, backbone, extr
         return update(run, number)
 
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(training._Run, "update", interrupted)
+        patched.setattr(training, "take_update", interrupted)
         train(recipe, tmp_path / "resumed")
     train(recipe, tmp_path / "resumed")
     train(recipe, tmp_path / "whole")
@@ -103,9 +104,9 @@ def test_every_kind_of_run_resumes_exactly(tmp_path, monkeypatch, backbone, extr
 @pytest.mark.parametrize("public", [False, True])
 def test_a_lora_checkpoint_scores_like_the_model_that_was_trained(tmp_path, backbone, public):
     recipe = read_recipe(SMALL | {"model": None, "backbone": backbone, "lora": {"rank": 2}})
-    run = training._Run(recipe.model_copy(update={"learning_rate": 0.05}), "cpu")
+    run = start_run(recipe.model_copy(update={"learning_rate": 0.05}), "cpu")
     for update in range(3):
-        run.update(update)
+        take_update(run, update)
     training.save(run.model, tmp_path / "out", lora=run.lora | {"backbone": public and backbone})
     names, pairs = list(load_file(tmp_path / "out/model.safetensors")), scit.make_pairs("balls", 3)
     assert any(".lora_" in name for name in names) == public != any("ln_1" in n for n in names)
@@ -117,7 +118,7 @@ def test_a_lora_checkpoint_scores_like_the_model_that_was_trained(tmp_path, back
 
 def test_a_standardized_projection_is_saved_as_an_ordinary_one(tmp_path, backbone):
     changes = {"model": None, "backbone": backbone, "standardize": True, "learning_rate": 0.05}
-    run = training._Run(read_recipe(SMALL | changes), "cpu")
+    run = start_run(read_recipe(SMALL | changes), "cpu")
     training._loop(run, tmp_path / "out")
     loaded, states = scit.load(tmp_path / "out"), torch.randn(8, 16)
     assert type(loaded.projection[1]) is torch.nn.Linear is not type(run.model.projection[1])
@@ -141,14 +142,14 @@ def test_repair_continues_from_a_checkpoint_and_widens_its_record(tmp_path):
 
 @pytest.mark.parametrize("tasks", [None, ["balls", "books[holdout=0.05]"]])
 def test_the_logs_problems_are_trained_on_in_no_wording(tasks):
-    run = training._Run(read_recipe(SMALL, tasks=tasks, evaluate_on=128), "cpu")
+    run = start_run(read_recipe(SMALL, tasks=tasks, evaluate_on=128), "cpu")
     seen = {str(problem.variables) for problem in run.data.draw(random.Random(0), 10_000)}
     assert len(run.held_out) == 128 and not seen & {str(p.variables) for p in run.held_out}
 
 
 def test_a_repairs_log_leaves_out_what_the_first_run_trained_on():
     recipe = read_recipe(SHORT, init="tiny-natural", tasks="balls[holdout=0.9]", evaluate_on=64)
-    problems = training._Run(recipe, "cpu").held_out
+    problems = start_run(recipe, "cpu").held_out
     assert len(problems) == 64 and all(get_task("balls").held_out(p.variables) for p in problems)
 
 
@@ -302,7 +303,7 @@ def test_a_run_of_the_release_is_recognised_by_its_recipe(tmp_path):
 
 def test_the_step_head_leaves_out_the_last_step_unless_told():
     for told, names in [({}, ["P"]), ({"teach_last_step": True}, ["P", "answer"])]:
-        run = training._Run(read_recipe(SMALL, step_weight=1, **told), "cpu")
+        run = start_run(read_recipe(SMALL, step_weight=1, **told), "cpu")
         results = {str(p.values[name]) for p in run.data.sample for name in names}
         assert run.head.classes.keys() == results and run.head.last_step == bool(told)
 
@@ -331,7 +332,7 @@ def test_a_run_from_before_teach_last_step_taught_it(tmp_path, finished, step_we
 
 
 def test_latents_that_die_are_logged_and_reported(tmp_path, monkeypatch, caplog):
-    update = training._Run.update
+    update = training.take_update
 
     def killing(run, number):
         terms = update(run, number)
@@ -339,7 +340,7 @@ def test_latents_that_die_are_logged_and_reported(tmp_path, monkeypatch, caplog)
             torch.nn.init.zeros_(run.model.projection[1].weight)
         return terms
 
-    monkeypatch.setattr(training._Run, "update", killing)
+    monkeypatch.setattr(training, "take_update", killing)
     monkeypatch.setattr(training, "_FIRST_UPDATES", 1)
     log = train(SHORT, tmp_path / "dying", init="tiny-chain", tasks="chain", updates=8)
     assert log["latent_spread"].gt(0.05).tolist() == [True, False, False, False]
@@ -366,7 +367,7 @@ def test_earlier_stages_are_mixed_in_at_their_share():
     recipe = read_recipe({"objective": "coconut", "updates": 800, "earlier_stages": 0.3})
     for update, now, earlier in [(50, 0, []), (250, 2, [0, 1]), (700, None, [0, 1, 2, 3])]:
         rng = random.Random(0)
-        taught = Counter(training._stage_taught(recipe, 6, update, rng) for _ in range(4000))
+        taught = Counter(_stage_taught(recipe, 6, update, rng) for _ in range(4000))
         shares = {now: 0.7 if earlier else 1} | {k: 0.3 / len(earlier) for k in earlier}
         assert {k: n / 4000 for k, n in taught.items()} == pytest.approx(shares, abs=0.025)
 
@@ -374,8 +375,8 @@ def test_earlier_stages_are_mixed_in_at_their_share():
 def test_only_the_adapters_dropout_is_on(backbone):
     def twice(dropout):
         recipe = SMALL | {"model": None, "backbone": backbone, "lora": {"dropout": dropout}}
-        run = training._Run(read_recipe(recipe, learning_rate=0.1), "cpu")
-        run.update(0)
+        run = start_run(read_recipe(recipe, learning_rate=0.1), "cpu")
+        take_update(run, 0)
         problems = run.data.sample[:4]
         return {losses(run.model, problems, "answer")["answer"].item() for _ in range(2)}
 

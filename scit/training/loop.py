@@ -6,18 +6,14 @@
 __all__ = ['train']
 
 # %% ../../nbs/08_training/20_training.ipynb #imports
-import copy
 import logging
-import random
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch
-from torch import Tensor
 
 from ..accuracy import answers
 from ..basics import InputError, holding, own_files, progress, replacing, versions, writing
@@ -28,187 +24,58 @@ from ..models import LatentModel
 from ..models.backbones import Backbone
 from ..models.rollout import rollout
 from ..models.steps import Pause, Settled
-from ..patching import Patch
 from ..study.spread import latent_spread, spread_words
-from .objectives import StepHead, Taught, losses, mixture
-from .optimizers import learning_rate, make_optimizers, stage
-from .own_losses import LossError, own_losses
-from scit.training.preparation import (
-    UNFINISHED,
-    Data,
-    adapt,
-    check_recipe,
-    claim,
-    folded,
-    held_out,
-    identity,
-    kept_folder,
-    standardize,
-    starting_model,
-    training_data,
-)
+from .adapting import folded
+from .optimizers import stage
+from .own_losses import LossError
 from .recipes import Recipe, read_recipe
-
-# %% ../../nbs/08_training/20_training.ipynb #run
-class _Run:
-    def __init__(self, recipe: Recipe, device: str | torch.device) -> None:
-        self.recipe = recipe
-        self.log: list[dict[str, float]] = []
-        torch.manual_seed(recipe.seed)
-        self.own = own_losses(recipe.losses)
-        torch.manual_seed(recipe.seed)
-        self.data = training_data(recipe)
-        self.model = model = starting_model(recipe, self.data)
-        check_recipe(recipe, model, self.data)
-        _all_lessons(recipe, self.data)  # refuses a lesson that brings an unknown input
-        self.held_out = held_out(self.data, model, recipe.evaluate_on)
-        self.identity = identity(recipe, self.data, model, self.own)
-
-        self.decoder = None
-        if recipe.objective == "simcot":
-            self.decoder = copy.deepcopy(model.lm).requires_grad_(True)
-        self.head = None
-        if recipe.step_weight:
-            self.head = StepHead(model.width, self.data.sample, recipe.teach_last_step)
-        if recipe.standardize:
-            standardize(model, self.data.sample)
-        self.lora = adapt(recipe, model)
-        self.dropouts = [m for name, m in model.lm.named_modules() if "lora_dropout" in name]
-
-        parts = [model.lm, model.projection, self.decoder, self.head]
-        parts += [term.function for term in self.own]
-        modules = [part for part in parts if isinstance(part, torch.nn.Module)]
-        trained = torch.nn.ModuleList(modules).eval().to(device)
-        self.weights = [weight for weight in trained.parameters() if weight.requires_grad]
-        self.optimizers = make_optimizers(recipe, model, self.weights)
-
-    def update(self, update: int) -> dict[str, float]:
-        """Take one step, and return its loss terms."""
-        recipe, steps = self.recipe, self.model.steps
-        if stage(recipe, steps, update) != stage(recipe, steps, max(update - 1, 0)):
-            for optimizer in self.optimizers:
-                optimizer.state.clear()
-        terms = _terms(self, update)
-        _backward(self, terms, update)
-        for optimizer in self.optimizers:
-            optimizer.param_groups[0]["lr"] = learning_rate(recipe, update)
-            optimizer.step()
-            optimizer.zero_grad()
-        return {name: term.item() for name, term in terms.items()}
-
-# %% ../../nbs/08_training/20_training.ipynb #backward
-def _backward(run: _Run, terms: dict[str, Tensor], update: int) -> None:
-    weights = {name: getattr(run.recipe, f"{name}_weight", 1) for name in terms}
-    weights |= {term.name: term.weight for term in run.own}
-    only_logged = [term.name for term in run.own if not term.weight]
-    weighted = [weights[name] * term for name, term in terms.items() if name not in only_logged]
-    torch.stack(weighted).sum().backward()
-    if torch.nn.utils.clip_grad_norm_(run.weights, run.recipe.clip).isfinite():
-        return
-    diverged = f"Training diverged at update {update + 1}; lower learning_rate"
-    if run.own:
-        raise LossError(f"{diverged}, or check the gradient of {', '.join(run.recipe.losses)}.")
-    raise InputError(f"{diverged}.")
-
-# %% ../../nbs/08_training/20_training.ipynb #lessons
-def _all_lessons(recipe: Recipe, data: Data) -> list[Taught]:
-    known = {problem.answer for problem in data.sample}
-    return [
-        Taught(
-            Patch(**lesson.patch),
-            lesson.transfer,
-            mixture(data.tasks, lesson.brings, known) if lesson.brings else None,
-        )
-        for lesson in recipe.interchange
-    ]
-
-
-def _lessons(recipe: Recipe, data: Data, rng: random.Random) -> list[Taught]:
-    lessons = _all_lessons(recipe, data)
-    active = [lesson for lesson in lessons if lesson.transfer]
-    inactive = [lesson for lesson in lessons if not lesson.transfer]
-    return [*active, *rng.sample(inactive, bool(inactive))]
-
-# %% ../../nbs/08_training/20_training.ipynb #mixing
-def _stage_taught(recipe: Recipe, steps: int, update: int, rng: random.Random) -> int | None:
-    replaced = stage(recipe, steps, update)
-    earlier = steps // recipe.latents_per_stage + 1 if replaced is None else replaced
-    if recipe.earlier_stages and earlier and rng.random() < recipe.earlier_stages:
-        return rng.randrange(earlier)
-    return replaced
-
-
-def _at_stage(run: _Run, replaced: int | None) -> LatentModel:
-    if replaced is None:
-        return run.model
-    return replace(run.model, steps=replaced * run.recipe.latents_per_stage)
-
-# %% ../../nbs/08_training/20_training.ipynb #terms
-def _terms(run: _Run, update: int, last_stage: bool = False) -> dict[str, Tensor]:
-    recipe, rng = run.recipe, random.Random(f"{run.recipe.seed} {update}")
-    torch.manual_seed(rng.getrandbits(62))
-    for dropout in run.dropouts:
-        dropout.train()
-    replaced = None if last_stage else _stage_taught(recipe, run.model.steps, update, rng)
-    model, source_steps = _at_stage(run, replaced), None
-    if recipe.minimum_steps:
-        steps, source_steps = rng.choices(range(recipe.minimum_steps, model.steps + 1), k=2)
-        model = replace(model, steps=steps)
-    lessons, low = _lessons(recipe, run.data, rng), recipe.precision == "bfloat16"
-    with torch.autocast(model.device.type, torch.bfloat16) if low else nullcontext():
-        return losses(
-            model,
-            run.data.draw(rng, recipe.batch_size),
-            recipe.objective,
-            decoder=run.decoder,
-            head=run.head,
-            replaced=replaced,
-            source_steps=source_steps,
-            lessons=lessons,
-            with_teacher=bool(recipe.teacher_weight or recipe.distill_weight),
-            own=run.own,
-            update=update,
-        )
-
-# %% ../../nbs/08_training/20_training.ipynb #try
-def _try_own_terms(run: _Run) -> None:
-    terms = _terms(run, 0, last_stage=True) if run.own else {}
-    for term in run.own:
-        if term.weight and not terms[term.name].requires_grad:
-            logging.getLogger("scit").warning(
-                "The loss %s has no gradient on the first batch, so it teaches nothing there. "
-                "Compute it with torch from the batch's tensors, or give it the weight 0.",
-                term.spec,
-            )
+from .run_folders import UNFINISHED, claim, kept_folder
+from .updates import Run, start_run, take_update, try_own_terms
 
 # %% ../../nbs/08_training/20_training.ipynb #snapshot
-def _snapshot(run: _Run, done: int) -> LatentModel:
+def _snapshot(run: Run, done: int) -> LatentModel:
     """The model as a user would get it after `done` updates."""
-    model = _at_stage(run, stage(run.recipe, run.model.steps, done - 1))
+    model = run.model_at(stage(run.recipe, run.model.steps, done - 1))
     model.lm.eval()
-    model = folded(model) if run.recipe.standardize else model
-    if not (minimum := run.recipe.minimum_steps):
+    if run.recipe.standardize:
+        model = folded(model)
+    minimum = run.recipe.minimum_steps
+    if not minimum:
         return model
     latents = rollout(model, [problem.prompt for problem in run.data.sample[:64]]).latents
     movement = Settled.movement(latents[:, minimum - 2 : model.steps - 1])
     return replace(model, stop=Settled(movement.median().item(), minimum))
 
 # %% ../../nbs/08_training/20_training.ipynb #spread
-def _spread(model: LatentModel, prompts: Sequence[str], batch_size: int) -> float:
+def _accuracy(run: Run, done: int) -> float:
+    engine = Engine(_snapshot(run, done), remember=False)  # these weights will not come again
+    return float(answers(engine, run.held_out)["correct"].mean())
+
+
+def _spread(run: Run, done: int) -> float:
+    model = replace(_snapshot(run, done), stop=None)  # so that all batches have equally many steps
     backbone = Backbone(model.lm, frozen=False)
-    fixed = replace(model, stop=None)  # so that every batch has the same number of steps
-    starts = range(0, len(prompts), batch_size)
-    states = [rollout(fixed, prompts[start : start + batch_size], backbone) for start in starts]
+    prompts = [problem.prompt for problem in run.held_out[:32]]
+    size = run.recipe.batch_size
+    batches = [prompts[start : start + size] for start in range(0, len(prompts), size)]
+    states = [rollout(model, batch, backbone) for batch in batches]
     latents = torch.cat([state.latents for state in states])
     return latent_spread(latents, torch.cat([state.stops for state in states]))
+
+
+def _log_line(run: Run, done: int, recent: Sequence[dict[str, float]]) -> dict[str, Any]:
+    """A line of the log. `recent` holds the loss terms of each update since the last line."""
+    accuracy = _accuracy(run, done)
+    means = pd.DataFrame(recent).mean().to_dict()
+    return {"update": done, "accuracy": accuracy, **means, "latent_spread": _spread(run, done)}
 
 # %% ../../nbs/08_training/20_training.ipynb #report
 _FIRST_UPDATES = 100
 
 
-def _report_spread(run: _Run) -> None:
-    judged = [row for row in run.log if row["update"] >= _FIRST_UPDATES]
-    sentences = [spread_words(row.get("latent_spread", 1)) for row in judged]
+def _report_spread(run: Run) -> None:
+    judged = [line for line in run.log if line["update"] >= _FIRST_UPDATES]
+    sentences = [spread_words(line.get("latent_spread", 1)) for line in judged]
     if not (sentences and sentences[-1]) or isinstance(run.model.projection, Pause):
         return
     done = judged[-1]["update"]
@@ -218,12 +85,8 @@ def _report_spread(run: _Run) -> None:
         logging.getLogger("scit").warning("Update %d: %s %s", done, sentences[-1], advice)
 
 # %% ../../nbs/08_training/20_training.ipynb #keep
-def _accuracy(run: _Run, done: int) -> float:
-    engine = Engine(_snapshot(run, done), remember=False)  # these weights will not come again
-    return float(answers(engine, run.held_out)["correct"].mean())
-
-
-def _keep(run: _Run, done: int, folder: Path, accuracy: float) -> None:
+def _keep(run: Run, done: int, folder: Path, accuracy: float) -> None:
+    """Save the model after `done` updates as a checkpoint."""
     recipe = run.recipe
     unnamed = "a carrier, by its recipe" if recipe.interchange or recipe.blind else None
     record = {
@@ -237,16 +100,8 @@ def _keep(run: _Run, done: int, folder: Path, accuracy: float) -> None:
     }
     save(_snapshot(run, done), folder, record, run.lora, getattr(torch, recipe.store_as))
 
-# %% ../../nbs/08_training/20_training.ipynb #evaluate
-def _evaluate(run: _Run, done: int, recent: Sequence[dict[str, float]], out: Path) -> None:
-    accuracy = _accuracy(run, done)
-    prompts = [problem.prompt for problem in run.held_out[:32]]
-    spread = _spread(_snapshot(run, done), prompts, run.recipe.batch_size)
-    means = pd.DataFrame(recent).mean().to_dict()
-    run.log.append({"update": done, "accuracy": accuracy, **means, "latent_spread": spread})
-    _report_spread(run)
-    if done % run.recipe.keep_every == 0:
-        _keep(run, done, kept_folder(out, done), accuracy)
+# %% ../../nbs/08_training/20_training.ipynb #resume
+def _save_state(run: Run, out: Path) -> None:
     state = {
         "weights": [weight.detach() for weight in run.weights],
         "moments": [optimizer.state_dict() for optimizer in run.optimizers],
@@ -257,8 +112,8 @@ def _evaluate(run: _Run, done: int, recent: Sequence[dict[str, float]], out: Pat
         with writing(RuntimeError), (new / "resume.pt").open("wb") as file:
             torch.save(state, file)
 
-# %% ../../nbs/08_training/20_training.ipynb #resume
-def _resume(run: _Run, out: Path) -> int:
+
+def _resume(run: Run, out: Path) -> int:
     """Take up a saved state, and return how many updates it has done."""
     if not (out / "resume.pt").exists():
         return 0
@@ -270,10 +125,10 @@ def _resume(run: _Run, out: Path) -> int:
     run.log = state["log"]
     return int(run.log[-1]["update"])
 
-# %% ../../nbs/08_training/20_training.ipynb #rescue
-def _update(run: _Run, update: int, out: Path) -> dict[str, float]:
+# %% ../../nbs/08_training/20_training.ipynb #loop
+def _update_or_keep(run: Run, update: int, out: Path) -> dict[str, float]:
     try:
-        return run.update(update)
+        return take_update(run, update)
     except LossError as error:
         if not update:
             raise
@@ -281,19 +136,27 @@ def _update(run: _Run, update: int, out: Path) -> dict[str, float]:
         _keep(run, update, folder, _accuracy(run, update))
         raise LossError(f"{error} The model before that update is in {folder}.") from error
 
-# %% ../../nbs/08_training/20_training.ipynb #loop
-def _loop(run: _Run, out: Path) -> None:
+
+def _loop(run: Run, out: Path) -> None:
     recipe = run.recipe
-    start, last = _resume(run, out), recipe.updates
+    start = _resume(run, out)
     recent: list[dict[str, float]] = []
-    bar = progress(range(start + 1, last + 1), "training", initial=start, total=last)
-    for done in bar:
-        recent.append(_update(run, done - 1, out))
-        if done == last or done % recipe.evaluate_every == 0 or done % recipe.keep_every == 0:
-            _evaluate(run, done, recent, out)
-            bar.set_postfix(held_out=f"{run.log[-1]['accuracy']:.2f}", refresh=False)
-            recent = []
-    _keep(run, last, out, run.log[-1]["accuracy"])
+    bar = progress(range(start, recipe.updates), "training", initial=start, total=recipe.updates)
+    for update in bar:
+        recent.append(_update_or_keep(run, update, out))
+        done = update + 1
+        keeping = done % recipe.keep_every == 0
+        if not (keeping or done % recipe.evaluate_every == 0 or done == recipe.updates):
+            continue
+        line = _log_line(run, done, recent)
+        recent = []
+        run.log.append(line)
+        _report_spread(run)
+        if keeping:
+            _keep(run, done, kept_folder(out, done), line["accuracy"])
+        _save_state(run, out)
+        bar.set_postfix(held_out=f"{line['accuracy']:.2f}", refresh=False)
+    _keep(run, recipe.updates, out, run.log[-1]["accuracy"])
 
 # %% ../../nbs/08_training/20_training.ipynb #train
 def train(
@@ -304,14 +167,21 @@ def train(
     overwrite: bool = False,
     **changes: Any,
 ) -> pd.DataFrame:
-    """Train to the end, or go on from where `out` left off. Returns the log."""
-    recipe, out, where = read_recipe(recipe, **changes), Path(out), choose_device(device)
+    """Train a model into the folder `out`, or go on from where it left off. Returns the log.
+
+    `recipe` is a bundled name, a YAML file or a mapping, and `changes` replace its keys, as in
+    `seed=1`. A folder that holds another run is refused, unless `overwrite` is set.
+    """
+    recipe = read_recipe(recipe, **changes)
+    out = Path(out)
+    where = choose_device(device)
     seeded = [where] if torch.device(where).type == "cuda" else []
     with torch.random.fork_rng(seeded, device_type="cuda"), torch.enable_grad():
-        run = _Run(recipe, where)
-        _try_own_terms(run)
+        run = start_run(recipe, where)
+        try_own_terms(run)
         with holding(out, wait=False):
-            if not claim(out, recipe, run.identity, overwrite):
+            finished = claim(out, recipe, run.identity, overwrite)
+            if not finished:
                 _loop(run, out)
             if own_files(out).keys() & UNFINISHED:
                 with replacing(out, remove=UNFINISHED):

@@ -20,9 +20,12 @@ from .recipes import Recipe
 # %% ../../nbs/08_training/17_optimizers.ipynb #rate
 def learning_rate(recipe: Recipe, update: int) -> float:
     """The rate for an update, counted from 0."""
-    rise = min(1, (update + 1) / max(recipe.warmup * recipe.updates, 1))
-    left = min(1, (recipe.updates - update) / max(recipe.decay * recipe.updates, 1))
-    fall = left if recipe.schedule == "linear" else (1 - math.cos(math.pi * left)) / 2
+    rising_updates = max(recipe.warmup * recipe.updates, 1)
+    falling_updates = max(recipe.decay * recipe.updates, 1)
+    rise = min(1, (update + 1) / rising_updates)
+    fall = min(1, (recipe.updates - update) / falling_updates)
+    if recipe.schedule == "cosine":
+        fall = (1 - math.cos(math.pi * fall)) / 2
     return recipe.learning_rate * rise * fall
 
 # %% ../../nbs/08_training/17_optimizers.ipynb #stage
@@ -31,7 +34,8 @@ def stage(recipe: Recipe, steps: int, update: int) -> int | None:
     length = recipe.curriculum * recipe.updates
     if recipe.objective != "coconut" or update >= length:
         return None
-    return int(update / length * (steps // recipe.latents_per_stage + 1))
+    stages = steps // recipe.latents_per_stage + 1
+    return int(update / length * stages)
 
 # %% ../../nbs/08_training/17_optimizers.ipynb #orthogonalized
 def _evened(matrices: Tensor) -> Tensor:
@@ -49,37 +53,57 @@ class Muon(torch.optim.Optimizer):
     def __init__(self, matrices: Iterable[Tensor], weight_decay: float, lr: float = 1e-3) -> None:
         super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay, "momentum": 0.95})
 
+    def _direction(self, weight: Tensor, gradient: Tensor, momentum: float) -> Tensor:
+        """Nesterov's momentum: the gradient, mixed with its running mean."""
+        if not self.state[weight]:
+            self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        average = self.state[weight]["momentum_buffer"]
+        average.lerp_(gradient, 1 - momentum)
+        return gradient.lerp(average, momentum)
+
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        group, alike = self.param_groups[0], defaultdict(list)
-        for weight in (weight for weight in group["params"] if weight.grad is not None):
-            if not self.state[weight]:
-                self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
-            average = self.state[weight]["momentum_buffer"]
-            average.lerp_(weight.grad, 1 - group["momentum"])
-            ahead = weight.grad.lerp(average, group["momentum"])
-            wide = (weight.T, ahead.T) if len(weight) > weight.shape[1] else (weight, ahead)
-            alike[wide[0].shape].append(wide)
-        for (_, columns), members in alike.items():
-            weights, directions = zip(*members, strict=True)
-            for weight, direction in zip(weights, _evened(torch.stack(directions)), strict=True):
+        [group] = self.param_groups
+        weights = defaultdict(list)  # by shape, as are the directions
+        directions = defaultdict(list)
+        for weight in group["params"]:
+            if weight.grad is None:
+                continue
+            direction = self._direction(weight, weight.grad, group["momentum"])
+            if weight.shape[0] > weight.shape[1]:  # A tall matrix is updated through its transpose.
+                weight = weight.T
+                direction = direction.T
+            weights[weight.shape].append(weight)
+            directions[weight.shape].append(direction)
+        for shape, alike in weights.items():
+            evened = _evened(torch.stack(directions[shape]))
+            size = group["lr"] * 0.2 * math.sqrt(shape[1])
+            for weight, direction in zip(alike, evened, strict=True):
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.sub_(direction, alpha=group["lr"] * 0.2 * math.sqrt(columns))
+                weight.sub_(direction, alpha=size)
 
 # %% ../../nbs/08_training/17_optimizers.ipynb #optimizers
+def _inner_matrices(model: LatentModel) -> set[Tensor]:
+    """The matrices of the blocks and of the latent step."""
+    tables = {part.weight for part in model.lm.modules() if isinstance(part, torch.nn.Embedding)}
+    tables.add(model.lm.get_output_embeddings().weight)
+    linear = [part for part in model.projection.modules() if isinstance(part, torch.nn.Linear)]
+    weights = {*model.lm.parameters(), *(part.weight for part in linear)}
+    return {weight for weight in weights - tables if weight.ndim == 2}
+
+
 def make_optimizers(
     recipe: Recipe, model: LatentModel, weights: Sequence[Tensor]
 ) -> list[torch.optim.Optimizer]:
     """AdamW, Muon or both, between them covering `weights`."""
-    tables = {m.weight for m in model.lm.modules() if isinstance(m, torch.nn.Embedding)}
-    tables.add(model.lm.get_output_embeddings().weight)
-    dense = {m.weight for m in model.projection.modules() if isinstance(m, torch.nn.Linear)}
-    inner = {*model.lm.parameters(), *dense} - tables if recipe.optimizer == "muon" else set()
-    matrices = dict.fromkeys(w for w in weights if w.ndim == 2 and w in inner)
-    rest, decay = [w for w in weights if w not in matrices], recipe.weight_decay
-    found: list[torch.optim.Optimizer] = []
-    if rest:
-        found.append(torch.optim.AdamW(rest, betas=(0.9, 0.98), weight_decay=decay, fused=True))
-    if matrices:
-        found.append(Muon(matrices, decay))
-    return found
+    inner = _inner_matrices(model) if recipe.optimizer == "muon" else set()
+    for_muon = [weight for weight in weights if weight in inner]
+    for_adamw = [weight for weight in weights if weight not in inner]
+    decay = recipe.weight_decay
+    optimizers: list[torch.optim.Optimizer] = []
+    if for_adamw:
+        adamw = torch.optim.AdamW(for_adamw, betas=(0.9, 0.98), weight_decay=decay, fused=True)
+        optimizers.append(adamw)
+    if for_muon:
+        optimizers.append(Muon(for_muon, decay))
+    return optimizers

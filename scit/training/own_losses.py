@@ -71,7 +71,7 @@ class OwnLoss:
             raise LossError(f"{failed} gave {value.item()}; it must be finite.")
         return value.reshape(()).to(batch.latents)
 
-# %% ../../nbs/08_training/07_own_losses.ipynb #describe
+
 def _describe(error: Exception) -> str:
     """An exception on one line, with the last place in the user's code that it passed."""
     frames = traceback.extract_tb(error.__traceback__)
@@ -97,7 +97,7 @@ def _current(module: str) -> tuple[dict[str, Any], list[str | None]]:
     _imported.update(hashes)
     return content, list(hashes.values())
 
-# %% ../../nbs/08_training/07_own_losses.ipynb #find
+
 def _own_loss(spec: str, weight: float) -> OwnLoss:
     module, _, name = spec.partition(":")
     module = module.removesuffix(".py")

@@ -7,6 +7,7 @@ __all__ = ['Share', 'Objective', 'Shape', 'Lora', 'Lesson', 'Blindness', 'Recipe
 
 # %% ../../nbs/08_training/05_recipes.ipynb #imports
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -53,7 +54,8 @@ class Lora(_Strict):
 def _final_step_patch(fields: dict[str, Any]) -> dict[str, Any]:
     allowed = {"segment", "component", "hidden", "layers", "heads", "sites"}
     allowed |= {"window", "field", "latents", "tokens"}
-    if unknown := fields.keys() - allowed:
+    unknown = fields.keys() - allowed
+    if unknown:
         raise ValueError(f"{min(unknown)!r} is not one of {', '.join(sorted(allowed))}")
     Patch(**fields)
     return fields
@@ -96,7 +98,7 @@ Objective = Literal["answer", "pause", "codi", "simcot", "coconut"]
 
 
 class Recipe(_Strict):
-    """One training run."""
+    """Everything that decides a training run. docs/training.md describes each key."""
 
     objective: Objective = "codi"
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
@@ -146,42 +148,46 @@ class Recipe(_Strict):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for message, made in _mistakes(self).items():
-            if made:
-                raise ValueError(message)
+        mistakes = [*_start_mistakes(self), *_objective_mistakes(self)]
+        if mistakes:
+            raise ValueError(mistakes[0])
         return self
 
 # %% ../../nbs/08_training/05_recipes.ipynb #mistakes
-def _mistakes(recipe: Recipe) -> dict[str, object]:
-    starts = sum(map(bool, (recipe.model, recipe.backbone, recipe.init)))
-    pause, coconut = recipe.objective == "pause", recipe.objective == "coconut"
+def _start_mistakes(recipe: Recipe) -> Iterator[str]:
+    """What is wrong with the keys that say what to start from, and what to train on."""
     shape = recipe.model or Shape()
-    return {
-        "a model with loops has an architecture of its own; remove architecture": (
-            shape.loops and shape.architecture != "gpt2"
-        ),
-        "a model with loops and no steps needs objective: answer, and no standardize": (
-            shape.loops
-            and not recipe.steps
-            and (recipe.objective != "answer" or recipe.standardize)
-        ),
-        "give only one of model, backbone and init": starts > 1,
-        "lora needs a backbone or an init": recipe.lora and not (recipe.backbone or recipe.init),
-        "revision needs a backbone": recipe.revision and not recipe.backbone,
-        "give tasks or data, not both": recipe.tasks and recipe.data,
-        "list at least one task": recipe.tasks is not None and not recipe.tasks,
-        "minimum_steps goes with none of blind, coconut and pause": (
-            recipe.minimum_steps and (recipe.blind or coconut or pause)
-        ),
-        "earlier_stages needs objective: coconut": recipe.earlier_stages and not coconut,
-        "pause_per_step needs objective: pause": recipe.pause_per_step and not pause,
-        "standardize needs a new projection, so goes with none of init, pause and coconut": (
-            recipe.standardize and (recipe.init or pause or coconut)
-        ),
-        "step_weight goes with neither pause nor coconut": (
-            recipe.step_weight and (pause or coconut)
-        ),
-    }
+    if shape.loops and shape.architecture != "gpt2":
+        yield "a model with loops has an architecture of its own; remove architecture"
+    if shape.loops and not recipe.steps and (recipe.objective != "answer" or recipe.standardize):
+        yield "a model with loops and no steps needs objective: answer, and no standardize"
+    starts = [start for start in (recipe.model, recipe.backbone, recipe.init) if start]
+    if len(starts) > 1:
+        yield "give only one of model, backbone and init"
+    if recipe.lora and not (recipe.backbone or recipe.init):
+        yield "lora needs a backbone or an init"
+    if recipe.revision and not recipe.backbone:
+        yield "revision needs a backbone"
+    if recipe.tasks and recipe.data:
+        yield "give tasks or data, not both"
+    if recipe.tasks is not None and not recipe.tasks:
+        yield "list at least one task"
+
+
+def _objective_mistakes(recipe: Recipe) -> Iterator[str]:
+    """The keys that the objective has no use for."""
+    pause = recipe.objective == "pause"
+    coconut = recipe.objective == "coconut"
+    if recipe.minimum_steps and (recipe.blind or coconut or pause):
+        yield "minimum_steps goes with none of blind, coconut and pause"
+    if recipe.earlier_stages and not coconut:
+        yield "earlier_stages needs objective: coconut"
+    if recipe.pause_per_step and not pause:
+        yield "pause_per_step needs objective: pause"
+    if recipe.standardize and (recipe.init or pause or coconut):
+        yield "standardize needs a new projection, so goes with none of init, pause and coconut"
+    if recipe.step_weight and (pause or coconut):
+        yield "step_weight goes with neither pause nor coconut"
 
 # %% ../../nbs/08_training/05_recipes.ipynb #read
 def recipe_names() -> list[str]:
@@ -190,40 +196,49 @@ def recipe_names() -> list[str]:
 
 
 def _anchor(settings: dict[str, Any], key: str, folder: Path) -> None:
-    if isinstance(name := settings.get(key), str) and name:
-        if (path := folder / os.path.expanduser(name)).exists():
+    """If the value of `key` is a path from `folder`, make it absolute."""
+    name = settings.get(key)
+    if name and isinstance(name, str):
+        path = folder / os.path.expanduser(name)
+        if path.exists():
             settings[key] = str(path.resolve())
 
+
+def _read_file(name: str | Path) -> dict[str, Any]:
+    path = Path(name).expanduser()
+    if str(name) in recipe_names() and not path.is_file():
+        path = data_path("recipes", f"{name}.yaml")
+    if not path.is_file():
+        bundled = ", ".join(recipe_names())
+        raise InputError(f"There is no recipe {name}. Give a YAML file or one of: {bundled}.")
+    settings = read_yaml(path)
+    for key in ("data", "init", "backbone"):
+        _anchor(settings, key, path.parent)
+    if isinstance(settings.get("init_options"), dict):
+        _anchor(settings["init_options"], "backbone", path.parent)
+    return settings
+
 # %% ../../nbs/08_training/05_recipes.ipynb #read-recipe
+def _first_mistake(error: ValidationError) -> str:
+    first = error.errors()[0]
+    key = ".".join(map(str, first["loc"]))
+    if first["type"] == "extra_forbidden":
+        return f"{key}: there is no such key; see docs/training.md for the valid ones"
+    if key.startswith("tasks.str"):
+        return "tasks: give names, and your own task as module:name; weights are above 0"
+    if key == "losses" and first["type"] == "dict_type":
+        return 'losses: give each term a weight, as in {"my:smooth": 0.1}'
+    problem = first["msg"].removeprefix("Value error, ")
+    return f"{key}: {problem}" if key else problem
+
+
 def read_recipe(recipe: str | Path | Recipe | dict[str, Any], **changes: Any) -> Recipe:
-    """A checked recipe, with `changes` applied."""
+    """A checked recipe, from a bundled name, a YAML file or a mapping, with `changes` applied."""
     where = "The recipe"
     if isinstance(recipe, str | Path):
-        bundled = str(recipe) in recipe_names() and not Path(recipe).is_file()
-        path = data_path("recipes", f"{recipe}.yaml") if bundled else Path(recipe).expanduser()
-        if not path.is_file():
-            raise InputError(
-                f"There is no recipe {recipe}. Give a YAML file or one of: "
-                f"{', '.join(recipe_names())}."
-            )
-        where, recipe = str(recipe), read_yaml(path)
-        for key in ("data", "init", "backbone"):
-            _anchor(recipe, key, path.parent)
-        if isinstance(recipe.get("init_options"), dict):
-            _anchor(recipe["init_options"], "backbone", path.parent)
+        where = str(recipe)
+        recipe = _read_file(recipe)
     try:
         return Recipe.model_validate(dict(recipe) | changes)
     except ValidationError as error:
-        first = error.errors()[0]
-        key, problem = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
-        if first["type"] == "extra_forbidden":
-            problem = "there is no such key; see docs/training.md for the valid ones"
-        elif key.startswith("tasks.str"):
-            key, problem = (
-                "tasks",
-                "give names, and your own task as module:name; weights are above 0",
-            )
-        elif key == "losses" and first["type"] == "dict_type":
-            problem = 'give each term a weight, as in {"my:smooth": 0.1}'
-        place = f"{where}: {key}" if key else where
-        raise InputError(f"{place}: {problem}.") from None
+        raise InputError(f"{where}: {_first_mistake(error)}.") from None

@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import re
 import zlib
 from contextlib import ExitStack
 from dataclasses import replace
@@ -19,8 +20,10 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 import scit
 from scit import InputError, Patch, interchange
+from scit.cli import main
 from scit.engine import Engine, scoring
 from scit.models.architectures import runnable_type
+from scit.training.loopers import LOOPERS, check_looper
 
 UPSTREAM = json.loads((Path(__file__).parent / "fixtures" / "looped-upstream.json").read_text())
 LOOPED = {
@@ -307,3 +310,35 @@ def test_what_cannot_be_patched_is_refused_by_name_without_weights(changes, mess
 def test_a_count_or_a_loop_that_does_not_fit_is_refused(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.parametrize("kind", LOOPERS)
+def test_usage_routes_and_trace_recover_a_wired_looper(kind, seed):
+    claims = check_looper(kind, seed)
+    assert set(claims["outcome"]) == {"found"}, claims.query("outcome != 'found'")
+
+
+def test_the_bundled_model_is_explained_in_loops(tmp_path, capsys):
+    assert main(["explain", "--model", "tiny-loop", "--n", "48", "--out", str(tmp_path)]) == 0
+    told = scit.read_result(tmp_path)
+    assert (told.usage.needs, told.routes.handed_over["start"]) == ("recurrence", 2)
+    assert told.trace.headline == "v1 is held in h2; v2 in h3; v3 in h4"
+    assert told.verdict is None and "no latent cache" in told.reasons["verdict"]
+    said = [capsys.readouterr().out, (tmp_path / "explain.tex").read_text()]
+    for part in told.parts().values():
+        said += [part.headline, *(sentence.text for sentence in part.summary().findings())]
+    words = " ".join(" ".join(said).split()).replace(told.reasons["verdict"], "")
+    assert not re.findall(r".{0,30}(?:latent|fed.back|entr[yi]).{0,30}", words)
+
+
+def test_the_command_line_sets_the_loops(tmp_path, capsys):
+    for loops, accuracy in ((3, 0), (4, 1)):
+        out = tmp_path / str(loops)
+        words = f"usage --model tiny-loop --loops {loops} --n 16 --quick --out".split()
+        assert main([*words, str(out)]) == 0
+        used = scit.read_result(out)
+        assert (used.about["model"]["loops"], used.table["rate"][0]) == (loops, accuracy)
+    assert "--loops 4" in capsys.readouterr().out
+    assert main(["explain", "--model", "tiny-chain", "--loops", "2"]) != 0
+    assert "does not loop" in capsys.readouterr().err

@@ -120,7 +120,7 @@ def plot_steps(used: Usage) -> Figure:
         ax.set_xticks(range(len(names)), names, rotation=90 * ("-" in names[-1]))
         ax.axhline(used.guess, color=GREY, linewidth=0.8, linestyle=":")
         ax.set_title(title.capitalize(), fontsize=10)
-        ax.set(xlabel="step", ylabel="")
+        ax.set(xlabel="loop" if used.vocabulary.looped else "step", ylabel="")
     axes[0].set_ylabel("greedy accuracy")
     handles = axes[0].get_legend_handles_labels()
     figure.legend(*handles, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
@@ -313,7 +313,7 @@ def _rollout(sheet: _Sheet, traced: Trace, top: float) -> float:
         sheet.arrow(*ends, colours["h"] or _FAINT, width=1.8 if colours["h"] else 1)
         sheet.write(_SPINE + 0.09, y - _STEP / 2, f"h{latent}", color=colours["h"] or GREY)
         sheet.write(_SPINE - 0.15, y - _STEP / 2, "⋮" * (latent > before + 1), color=GREY)
-        _node(sheet, y, f"latent {latent}", colours["entry"])
+        _node(sheet, y, traced.vocabulary(f"latent {latent}"), colours["entry"])
         for end in (ys[name] for name in readers_of(traced, latent) if name in ys):
             left, colour, bend = _SPINE - 0.44, colours["entry"] or GREY, min(0.8, 0.6 / (end - y))
             sheet.arrow((left, y), (left, end), colour, bend)
@@ -334,9 +334,9 @@ def plot_timeline(traced: Trace) -> Figure:
     ax.set_axis_off()
     sheet = _Sheet(ax, dict(zip(variables["variable"], cycle(_COLOURS))) | {"answer": "#C94F00"})
     title = "Which step holds which value" + ": none was found" * main_findings(traced.table).empty
-    sheet.write(0.1, 0.18, title, size=11, weight="bold")
+    sheet.write(0.1, 0.18, traced.vocabulary(title), size=11, weight="bold")
     y = _program(sheet, traced, variables.tail(12), 0.5)
-    sheet.write(0.1, y, "The rollout", weight="bold", color=GREY)
+    sheet.write(0.1, y, traced.vocabulary("The rollout"), weight="bold", color=GREY)
     sheet.write(_HELD, y, "Held and used", weight="bold", color=GREY)
     ax.plot([0.1, _WIDTH - 0.05], [y + 0.14] * 2, color=_FAINT, linewidth=0.8)
     end = _rollout(sheet, traced, y + 0.4)
@@ -349,7 +349,7 @@ def plot_timeline(traced: Trace) -> Figure:
         "how often the answer follows the value when that site comes from another problem "
         f"({traced.about.get('n_used')} pairs; held from {traced.floor:.2f})."
     )
-    sheet.write(0.1, end + 0.1, textwrap.fill(note, 96), color=GREY, va="top")
+    sheet.write(0.1, end + 0.1, textwrap.fill(traced.vocabulary(note), 96), color=GREY, va="top")
     figure.set_size_inches(_WIDTH, end + 0.65)
     ax.set_ylim(end + 0.65, 0)
     return figure

@@ -146,7 +146,7 @@ class Explanation(Result):
     reasons: Mapping[str, str] = field(default_factory=dict)
 
     def summary(self) -> Summary:
-        return _summary(self)
+        return _summary(self).worded(self.vocabulary)
 
     def line(self) -> dict[str, Any]:
         """One flat row, for a table of many results."""

@@ -25,7 +25,7 @@ def account_numbers(result: Result) -> pd.DataFrame:
         listed |= set(rates)
         for measure, rate in rates.items():
             numbers = {"n": rate.n, "rate": rate.value, "low": rate.low, "high": rate.high}
-            rows.append(named | {"measure": measure} | numbers)
+            rows.append(named | {"measure": part.vocabulary(measure)} | numbers)
         if not rates:
             rows.append(named | {"measure": ""})
     columns = ["question", "answer", "measure", "n", "rate", "low", "high"]
@@ -35,7 +35,8 @@ def account_numbers(result: Result) -> pd.DataFrame:
 def rates_mean(result: Result) -> str:
     """What the rates of a result and of its parts are, for a caption."""
     parts = [f"{name.capitalize()}: {part.rates_mean}" for name, part in result.parts().items()]
-    return " ".join(filter(None, [result.rates_mean, *parts, "Brackets are 95% intervals."]))
+    sentences = filter(None, [result.rates_mean, *parts, "Brackets are 95% intervals."])
+    return result.vocabulary(" ".join(sentences))
 
 
 _INDENT = "\N{NO-BREAK SPACE}" * 3

@@ -322,7 +322,9 @@ class Result:
     @property
     def vocabulary(self) -> Vocabulary:
         """The terms that fit this result's model."""
-        tables = [table.filter(["input", "variable"]) for table in self.tables.values()]
+        results = [self, *self.parts().values()]
+        every = [table for result in results for table in result.tables.values()]
+        tables = [table.filter(["input", "variable"]) for table in every]
         names = {str(name) for table in tables for name in table.to_numpy().flat}
         return Vocabulary(self.about.get("model", {}), names)
 

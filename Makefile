@@ -34,10 +34,12 @@ bench: $(READY)  ## The figures of docs/performance.md; needs an idle machine
 # The tables of each study that are kept in outputs/findings/, for its notebook in nbs/findings/.
 calibration := calibration errors_by_n
 mechanism := claims
+routes-calibration := claims coverage
+routes := routes timeline route_calls
 depth := mechanism carrier_split
-carrier-map := verdicts carrier_split localization controls reach first_log
+carrier-map := verdicts carrier_split localization controls reach first_log routes
 training-curves := curves milestones model_log
-STUDIES ?= training-curves calibration mechanism depth gpt2-chain carrier-map convergence
+STUDIES ?= training-curves calibration mechanism routes-calibration routes depth gpt2-chain carrier-map convergence
 
 findings: $(STUDIES:%=findings-%)  ## Rerun studies, resumably: make findings STUDIES=calibration
 

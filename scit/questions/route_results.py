@@ -275,19 +275,24 @@ _SUPPLIED = {  # by `reverse` and `swap`: the set of routes, and what it is in w
     (False, "direct and entries"): (None, "both read the other prompt, with the vectors held"),
     (True, "entries"): (None, "the other's vectors are fed, and the answer reads its prompt"),
 }
+_LOOP_SUPPLIED = {
+    (False, "direct"): ("direct", "the last loop reads the other prompt"),
+    (True, "direct"): ("feedback", "the earlier loops read the other prompt"),
+}
 
 
 def _examples(routed: Routes) -> pd.DataFrame:
     assert routed.pairs is not None
     pairs = routed.pairs.set_index("pair")
     mixed = _mixed_runs(routed)
+    supplied = _LOOP_SUPPLIED if in_loops(routed.clock) else _SUPPLIED
     tables = []
     for name, route in routed.routes.items():
         own = mixed[mixed["input"] == name]
-        named = [run for run, (routes, _) in _SUPPLIED.items() if route and routes == route]
-        for reverse, swap in dict.fromkeys([*named, *_SUPPLIED]):
+        named = [run for run, (routes, _) in supplied.items() if route and routes == route]
+        for reverse, swap in dict.fromkeys([*named, *supplied]):
             rows = own[(own["reverse"] == reverse) & (own["swap"] == swap)]
-            _, words = _SUPPLIED[reverse, swap]
+            _, words = supplied[reverse, swap]
             columns = {
                 "pair": rows["pair"],
                 "patch": f"{name}: {words}",

@@ -19,6 +19,7 @@ from scit.questions.closeups import close_up
 from scit.questions.holding import Floor, counting, holdings
 from scit.questions.needs import REPLACEMENTS, TARGETS, judge_needs, replacement_table
 from scit.questions.tracing import trace
+from scit.study.sample import Trial
 from scit.templates import Problem
 from scit.training.known import KNOWN, check_known
 from scit.training.wired import RELAY, mix, mix_chain, wire
@@ -54,6 +55,25 @@ def test_a_weak_model_is_traced_on_solved_pairs_unless_told_not_to():
     solved = trace(engine, mix_chain, n=64, details=False)
     assert solved.headline == "v1 is held in h1; v2 in h2; v3 in h3 and entry 3"
     assert solved.about["selection"]["low"] < 4 / 7 < solved.about["selection"]["high"]
+
+
+def test_stopping_early_names_the_steps_that_all_the_problems_would():
+    """Two in three of these labels are spoilt, so the model seems weak and the margin is tiny."""
+    problems = unseen_problems(mix_chain, 192)
+    problems = [p if i % 3 == 0 else replace(p, answer=str(i)) for i, p in enumerate(problems)]
+    engine = scit.Engine(wire(RELAY))
+    used = usage(engine, problems, n=192)
+    steps = used.tables["steps"].query("replacement in ['donor', 'mean']")
+    lost = steps.query("outcome == 'lost'").groupby(["target", "latent"]).size()
+    assert lost.to_dict() == {("entries", 3): 2, ("h", 1): 2, ("h", 2): 2, ("h", 3): 2}
+    assert steps.query("outcome != 'lost'")["n"].max() <= 64
+
+    by_prompt = {problem.prompt: problem for problem in problems}
+    trials = [Trial(by_prompt[p.recipient], by_prompt[p.source]) for p in used.pairs.itertuples()]
+    plain = engine.answer(trials, scit.Patch(2, None, hidden=True, write="mean"))
+    rows = used.rows.query("table == 'steps' and target == 'h' and replacement == 'mean'")
+    rows = rows[rows["latent"] == 2]
+    assert rows["text"].tolist() == plain[: len(rows)]
 
 
 def test_lucky_guesses_are_not_traced():

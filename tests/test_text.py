@@ -12,8 +12,12 @@ from transformers import AutoModelForCausalLM
 
 import scit
 from scit import Case, Engine, InputError, Patch
+from scit.models.rewriting import with_reasoning
 from scit.models.steps import OnToken
 from scit.models.thoughts import likeliest_tokens, mentions, pieces_of
+from scit.questions.written import with_written, written_patch
+from scit.study.sample import Trial
+from scit.templates import Problem
 from scit.training.wired import mix, mix_chain
 from scit.training.writers import wire_writer
 
@@ -251,3 +255,16 @@ def test_the_timeline_pauses_each_rollout_at_its_own_sentences():
     assert 0 < before_d_is_read.sum() < len(rows)
     assert (rows["moved"] == 1).tolist() == before_d_is_read.tolist()
     assert "«handed over»" in repr(routed.chains())
+
+
+def test_a_value_is_transplanted_from_wherever_each_problem_writes_it(tmp_path):
+    instruct(tmp_path)
+    model = scit.load(tmp_path, latent="text", steps=40)
+    own = Problem("own", {}, {"x": 7, "total": 12}, QUESTIONS[0], "0")
+    other = Problem("own", {}, {"x": 9, "total": 15}, QUESTIONS[1], "0")
+    texts = {own.prompt: "7 + 5 = 12, so", other.prompt: "First of all, 9 + 6 is 15."}
+    reader = with_reasoning(model, {prompt: model.tokens(text) for prompt, text in texts.items()})
+    engine = Engine(reader)
+    marked = with_written(engine, [Trial(own, other)], ["x"], ["total"])
+    fed = engine.record(marked, written_patch("total"), ["latents"])["latents"].values[0]
+    assert likeliest_tokens(model, torch.from_numpy(fed)) == model.tokens("7 + 5 = 15, so")

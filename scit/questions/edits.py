@@ -17,6 +17,7 @@ from ..models import LatentModel
 from ..models.rewriting import with_reasoning
 from ..patching import CLEAN, Patch
 from .needs import CUTS
+from .trials import trial_prompts
 from ..study.sample import Trial
 from ..study.transcripts import thoughts_of
 
@@ -44,8 +45,7 @@ def edited_replies(engine: Engine, trials: Sequence[Trial]) -> pd.DataFrame:
     ]
     tables = [ask(engine, dict(enumerate(trials)), cuts)]
 
-    problems = [problem for trial in trials for problem in (trial.recipient, trial.donor)]
-    thoughts = thoughts_of(engine, (problem.prompt for problem in problems))
+    thoughts = thoughts_of(engine, trial_prompts(trials))
     others = [thoughts[trial.donor.prompt].tokens for trial in trials]
     tables.append(_after_reading(engine, trials, others, "other"))
 

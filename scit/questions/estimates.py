@@ -18,7 +18,7 @@ import pandas as pd
 from ..engine import Engine
 from ..engine.requests import entry_bytes
 from ..patching import Patch
-from .ablations import blocks_of
+from .replacing import step_blocks
 from .trials import with_donors
 from ..study.draws import PATIENCE
 from ..study.sample import Sample
@@ -85,14 +85,15 @@ class Work:
     stepped: float
 
 
-def _work(question: str, timed: Pilot, settings: Mapping[str, Any]) -> Work:
+def _work(question: str, timed: Pilot, settings: Mapping[str, Any], n: int = 128) -> Work:
     quick = settings.get("quick") or False in (settings.get("steps"), settings.get("details"))
     solved_pair = min(1 / timed.accuracy**2 + 1 / timed.accuracy, PATIENCE)
-    blocks = len(blocks_of(timed.steps))
+    blocks = len(step_blocks(1, timed.steps))
     points = min(timed.steps, 16)
+    looked = min(40 / n, 1)  # the share of the problems on which most steps and sites are settled
     if question == "usage":
-        singly = 0 if quick else 4 * blocks
-        return Work(clean=1, late=5 + blocks + singly, stepped=4 + 1.5 * singly)
+        singly = 0 if quick else 4 * blocks * looked
+        return Work(clean=1, late=4 + blocks + singly, stepped=3 + 1.5 * singly)
     if question == "routes":
         paused = 6 * min(timed.steps, 8) if settings.get("timeline", True) else 0
         each = Work(clean=solved_pair, late=6, stepped=paused)
@@ -103,7 +104,8 @@ def _work(question: str, timed: Pilot, settings: Mapping[str, Any]) -> Work:
         return Work(clean, late=14 + battery, stepped=battery / 4)
     implied = 0 if timed.accuracy > 0.95 else timed.fields
     details = 0 if quick else 12
-    return Work(1.25 * (solved_pair + implied), details, 1.25 * (3 * points + 2 * timed.fields))
+    sites = 3 * points + 2 * timed.fields
+    return Work(1.25 * (solved_pair + implied), details, 1.25 * (4 + (sites - 4) * looked))
 
 # %% ../../nbs/07_questions/74_estimates.ipynb #estimate
 def estimate(sample: Sample, question: str, settings: Mapping[str, Any]) -> pd.DataFrame:
@@ -112,7 +114,7 @@ def estimate(sample: Sample, question: str, settings: Mapping[str, Any]) -> pd.D
     weights = sum(weight.nbytes for weight in sample.model.lm.parameters())
     lines = []
     for name in ("usage", "routes", "verdict", "trace") if question == "explain" else [question]:
-        work = _work(name, timed, settings)
+        work = _work(name, timed, settings, sample.n)
         each = work.clean * timed.clean + work.late * timed.late + work.stepped * timed.stepped
         rollouts = round(sample.n * work.clean)
         line = {"question": name, "rollouts": rollouts}

@@ -9,7 +9,6 @@ __all__ = ['predictions', 'attainable', 'counting', 'rates', 'twins', 'Floor', '
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -24,17 +23,21 @@ def predictions(pairs: pd.DataFrame) -> pd.DataFrame:
 
 
 def _telling(pairs: pd.DataFrame) -> pd.DataFrame:
+    """Whether each prediction differs from doing nothing, and from copying the answer."""
     predicted = predictions(pairs)
+    like_recipient = predicted.eq(pairs["answer_recipient"], axis=0)
     like_donor = predicted.eq(pairs["answer_source"], axis=0).assign(answer=False)
-    return predicted.notna() & predicted.ne(pairs["answer_recipient"], axis=0) & ~like_donor
+    return predicted.notna() & ~like_recipient & ~like_donor
 
 
 def attainable(pairs: pd.DataFrame) -> pd.DataFrame:
     """Whether each pair has a prediction for each variable that the model is able to reach."""
-    able, telling = predictions(pairs).notna(), _telling(pairs)
+    able = predictions(pairs).notna()
+    telling = _telling(pairs)
     for name in able:
         if f"solved_{name}" in pairs:
-            able[name] &= ~telling[name] | pairs[f"solved_{name}"].fillna(False).astype(bool)
+            solved = pairs[f"solved_{name}"].fillna(False).astype(bool)
+            able[name] &= solved | ~telling[name]
     return able
 
 
@@ -46,35 +49,43 @@ def counting(pairs: pd.DataFrame) -> pd.DataFrame:
 def rates(
     rows: pd.DataFrame, pairs: pd.DataFrame, by: Sequence[str], every_pair: bool = False
 ) -> pd.DataFrame:
-    """For each group of `rows` and each variable, how often the answer is the program's."""
+    """For each group of `rows` and each variable, how often the answer is the program's.
+
+    `by` names the columns that tell the groups apart. With `every_pair`, the pairs that do not
+    count for a variable are included.
+    """
     rows = rows[rows["pair"].isin(pairs.index)]
-    at, predicted = pairs.index.get_indexer(pd.Index(rows["pair"])), predictions(pairs)
-    counts = (attainable(pairs) if every_pair else counting(pairs)).to_numpy()[at]
+    predicted = predictions(pairs)
+    places = pairs.index.get_indexer(pd.Index(rows["pair"]))
+    counts = (attainable(pairs) if every_pair else counting(pairs)).to_numpy()[places]
+    expected = predicted.to_numpy(object, na_value=None)[places]
     said = rows["answer"].to_numpy(object, na_value=None)[:, None]
-    hits = counts & (predicted.to_numpy(object, na_value=None)[at] == said)
+    hits = counts & (expected == said)  # [row, variable]
+
     groups = rows.groupby(list(by), dropna=False, sort=False).ngroup().to_numpy()
-    n, wins = (
-        pd.DataFrame(marks).groupby(groups).sum().to_numpy().ravel() for marks in (counts, hits)
-    )
+    n = pd.DataFrame(counts).groupby(groups).sum().to_numpy().ravel()
+    wins = pd.DataFrame(hits).groupby(groups).sum().to_numpy().ravel()
+    low, high = wilson(wins, n)
     labels = rows[list(by)].drop_duplicates()
     table = labels.merge(pd.DataFrame({"variable": predicted.columns}), how="cross")
-    low, high = wilson(wins, n)
     return table.assign(rate=wins / np.where(n, n, np.nan), low=low, high=high, n=n)
 
 # %% ../../nbs/07_questions/50_holding.ipynb #twins
 def twins(pairs: pd.DataFrame) -> dict[str, list[str]]:
     """For each variable, the others that these pairs cannot tell it from."""
     predicted = predictions(pairs)
+    names = list(predicted.columns)
     moves = predicted.ne(pairs["answer_recipient"], axis=0).to_numpy()
+    known = predicted.notna().to_numpy()
     codes = pd.factorize(predicted.to_numpy(object).ravel())[0].reshape(predicted.shape)
-    found: dict[str, list[str]] = {name: [] for name in predicted.columns}
-    for (i, first), (j, second) in combinations(enumerate(found), 2):
-        usable = (moves[:, i] | moves[:, j]) & (codes[:, i] >= 0) & (codes[:, j] >= 0)
+    alike: dict[str, list[str]] = {name: [] for name in names}
+    for i, j in combinations(range(len(names)), 2):
+        usable = (moves[:, i] | moves[:, j]) & known[:, i] & known[:, j]
         differ = (codes[usable, i] != codes[usable, j]).sum()
         if usable.sum() >= MIN_PAIRS and 10 * differ < usable.sum():
-            found[first].append(second)
-            found[second].append(first)
-    return found
+            alike[names[i]].append(names[j])
+            alike[names[j]].append(names[i])
+    return alike
 
 # %% ../../nbs/07_questions/50_holding.ipynb #floor
 @dataclass(frozen=True)
@@ -107,14 +118,18 @@ def chosen(
     choosing = pairs[pairs["chooses"]]
     table = rates(rows, choosing, by)
     table["fit"] = rates(rows, choosing, by, every_pair=True)["low"]
-    hopeful = table[(table["high"] >= table["variable"].map(floor.of)) & (table["rate"] > 0)]
+    may_reach = table["high"] >= table["variable"].map(floor.of)
+    hopeful = table[may_reach & (table["rate"] > 0)]
     return hopeful.sort_values("fit", ascending=False, kind="stable").drop_duplicates(list(by))
 
 # %% ../../nbs/07_questions/50_holding.ipynb #found
 def _prevails(rows: pd.DataFrame, pairs: pd.DataFrame, name: str, rival: str, floor: Floor) -> bool:
+    """Whether the answer follows `name` on the pairs where it and `rival` disagree."""
     both = predictions(pairs).where(attainable(pairs))[[name, rival]].dropna()
-    said = rows[rows["pair"].isin(both.index[both[name] != both[rival]])]
-    return bool((said["answer"] == said["pair"].map(pairs[f"if_{name}"])).mean() >= floor.of(name))
+    disputed = both.index[both[name] != both[rival]]
+    rows = rows[rows["pair"].isin(disputed)]
+    follows = rows["answer"] == rows["pair"].map(pairs[f"if_{name}"])
+    return bool(follows.mean() >= floor.of(name))
 
 
 def holdings(
@@ -123,15 +138,15 @@ def holdings(
     """`rates` on the confirming pairs, with whether each is `found`."""
     labels = rows[list(by)].drop_duplicates().reset_index(drop=True)
     rows = rows.assign(group=rows.groupby(list(by), dropna=False, sort=False).ngroup())
-    confirming, alike = pairs[~pairs["chooses"]], twins(pairs)
+    confirming = pairs[~pairs["chooses"]]
+    alike = twins(pairs)
     table = rates(rows, confirming, ["group"]).assign(found=False)
     passing = table[reaches(table, floor)]
-    choices: Any = chosen(rows, pairs, ["group"], floor)
-    for group, name in zip(choices["group"], choices["variable"], strict=True):
-        here, own = passing[passing["group"] == group], rows[rows["group"] == group]
-        named = here["variable"].isin([name, *alike[name]])
-        if all(
-            _prevails(own, confirming, name, rival, floor) for rival in here["variable"][~named]
-        ):
-            table.loc[here.index[named], "found"] = True
+    for choice in chosen(rows, pairs, ["group"], floor).to_dict("records"):
+        name = choice["variable"]
+        candidates = passing.loc[passing["group"] == choice["group"], "variable"]
+        named = candidates.isin([name, *alike[name]])
+        replies = rows[rows["group"] == choice["group"]]
+        if all(_prevails(replies, confirming, name, rival, floor) for rival in candidates[~named]):
+            table.loc[candidates.index[named], "found"] = True
     return labels.merge(table, left_index=True, right_on="group").drop(columns="group")

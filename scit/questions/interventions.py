@@ -33,7 +33,7 @@ class Supply:
     """Trials, and the program that predicts their answers."""
 
     trials: Iterator[Trial]
-    solve: Callable[[Problem, Values], Values | None]
+    solve: Callable[[Problem, Values], Values | None]  # with some values held fixed
     implied: Callable[[Trial, Sequence[str]], Problem | None]  # with these values the donor's
     parents: Mapping[str, Sequence[str]]  # of each computed value, in the program's order
     inputs: Sequence[str] = ()
@@ -42,15 +42,18 @@ class Supply:
 # %% ../../nbs/07_questions/54_interventions.ipynb #task
 def _shape(engine: Engine, problem: Problem, stop: int) -> Hashable:
     """What a donor should share with its recipient."""
-    model, prompt = engine.model, problem.prompt
-    fields = [len(model.token_span(prompt, span)) for span in problem.fields.values()]
-    return stop, len(model.prompt_ids(prompt)), *fields
+    model = engine.model
+    fields = [len(model.token_span(problem.prompt, span)) for span in problem.fields.values()]
+    return stop, len(model.prompt_ids(problem.prompt)), *fields
 
 
 def _task_trials(sample: Sample) -> Iterator[Trial]:
     """Trials in the sample's order. Donors come from within each block of problems."""
     problems = sample.problems()
-    while len(block := list(islice(problems, max(sample.n, 64)))) > 1:
+    while True:
+        block = list(islice(problems, max(sample.n, 64)))
+        if len(block) < 2:
+            return
         stops = sample.engine.stops([problem.prompt for problem in block]).tolist()
         shapes = map(partial(_shape, sample.engine), block, stops)
         yield from with_donors(block, shapes)
@@ -75,8 +78,9 @@ def _task_supply(sample: Sample, task: Task) -> Supply:
 def _graph_trials(sample: Sample, graphs: dict[str, SolutionGraph]) -> Iterator[Trial]:
     """Trials, made as they are asked for. Each one's graph is left in `graphs`."""
     worked = (problem for problem in sample.problems() if problem.steps and not problem.options)
-    while block := list(islice(worked, 64)):
-        for graph in read_graphs(block)[0]:
+    for block in iter(lambda: list(islice(worked, 64)), []):
+        readable, _ = read_graphs(block)
+        for graph in readable:
             prompt = graph.problem.prompt
             donor = graph.redraw(random.Random(f"{sample.seed} {prompt}"), sample.model)
             if donor:
@@ -137,59 +141,68 @@ def predict(supply: Supply, trial: Trial, variable: str) -> str | None:
 def prediction_table(
     supply: Supply, trials: Sequence[Trial], chooses: Sequence[bool]
 ) -> pd.DataFrame:
-    """The table of pairs that the rule reads."""
-    pairs, joints = trial_table(trials).assign(chooses=chooses), joint_variables(supply.parents)
+    """The table of pairs that the rule reads. `chooses` says which are set aside to choose on."""
+    pairs = trial_table(trials).assign(chooses=chooses)
+    joints = joint_variables(supply.parents)
     for name in (*supply.inputs, *supply.parents, *joints[:32]):
         answers = (predict(supply, trial, name) for trial in trials)
         column = pd.Series([answer and canonical(answer) for answer in answers], dtype="str")
-        if name == "answer" or (column.notna() & (column != pairs["answer_recipient"])).any():
+        moves = column.notna() & (column != pairs["answer_recipient"])
+        if name == "answer" or moves.any():
             pairs[f"if_{name}"] = column
     alike = twins(pairs)
-    spare = [name for name in joints if set(alike.get(name, ())) - set(joints)]
-    return pairs.drop(columns=[f"if_{name}" for name in spare])
+    like_a_single = [name for name in joints if set(alike.get(name, ())) - set(joints)]
+    return pairs.drop(columns=[f"if_{name}" for name in like_a_single])
 
 
 def variable_table(supply: Supply, pairs: pd.DataFrame, example: Problem) -> pd.DataFrame:
     """Each variable's role, what it is computed from, the pairs that count, and its twins."""
     roles = dict.fromkeys(supply.inputs, "input") | dict.fromkeys(supply.parents, "computed")
     roles["answer"] = "answer"
-    counts, alike = counting(pairs[~pairs["chooses"]]).sum(), twins(pairs)
+    counts = counting(pairs[~pairs["chooses"]]).sum()
+    alike = twins(pairs)
     parents: Mapping[str, Any] = supply.parents if supply.shared else {}
     return pd.DataFrame(
-        {"variable": name, "role": roles.get(name, "joint")}
-        | {"parents": ", ".join(parents.get(name, ())), "n": counts[name]}
-        | {"twins": ", ".join(alike[name]), "example": str(example.values.get(name, ""))}
+        {
+            "variable": name,
+            "role": roles.get(name, "joint"),
+            "parents": ", ".join(parents.get(name, ())),
+            "n": counts[name],
+            "twins": ", ".join(alike[name]),
+            "example": str(example.values.get(name, "")),
+        }
         for name in predictions(pairs)
     )
 
 # %% ../../nbs/07_questions/54_interventions.ipynb #checked
-def _readable(sample: Sample, problem: Problem | None) -> Problem | None:
-    """The problem, unless a small vocabulary cannot spell it."""
+def _can_read(sample: Sample, problem: Problem) -> bool:
+    """False if the model's vocabulary cannot spell the problem."""
     try:
-        return problem if problem and sample.model.prompt_ids(problem.prompt) else None
+        return bool(sample.model.prompt_ids(problem.prompt))
     except InputError:
-        return None
+        return False
 
 
 def with_implied(
     sample: Sample, supply: Supply, trials: Sequence[Trial], pairs: pd.DataFrame
 ) -> pd.DataFrame:
     """The table of pairs, with each variable's implied problem and whether the model solves it."""
-    written: dict[str, dict[int, Problem]] = {}
+    implied: dict[str, dict[int, Problem]] = {}
     for name, counts in counting(pairs).drop(columns="answer").items():
-        parts = str(name).split(JOIN)
-        implied = {
-            i: _readable(sample, supply.implied(trials[i], parts)) for i in pairs.index[counts]
-        }
-        found = {number: problem for number, problem in implied.items() if problem}
-        if 2 * len(found) >= len(implied):
-            written[str(name)] = found
+        problems = {}
+        for number in pairs.index[counts]:
+            problem = supply.implied(trials[number], str(name).split(JOIN))
+            if problem and _can_read(sample, problem):
+                problems[number] = problem
+        if 2 * len(problems) >= counts.sum():
+            implied[str(name)] = problems
 
-    cases = [Trial(problem, problem) for found in written.values() for problem in found.values()]
-    outcomes = iter(sample.solves(cases))
+    every_problem = [problem for own in implied.values() for problem in own.values()]
+    outcomes = iter(sample.solves([Trial(problem, problem) for problem in every_problem]))
     columns = {}
-    for name, found in written.items():
-        prompts = {number: problem.prompt for number, problem in found.items()}
+    for name, problems in implied.items():
+        prompts = {number: problem.prompt for number, problem in problems.items()}
+        solved = {number: next(outcomes) for number in problems}
         columns[f"implied_{name}"] = pd.Series(prompts, dtype="str")
-        columns[f"solved_{name}"] = pd.Series({i: next(outcomes) for i in found}, dtype="boolean")
+        columns[f"solved_{name}"] = pd.Series(solved, dtype="boolean")
     return pairs.join(pd.DataFrame(columns))

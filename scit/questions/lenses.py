@@ -6,8 +6,7 @@
 __all__ = ['contents', 'readings', 'mark_unused']
 
 # %% ../../nbs/07_questions/56_lenses.ipynb #imports
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import product
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,24 +23,31 @@ from ..stats import rate_interval
 from ..templates import Problem
 
 # %% ../../nbs/07_questions/56_lenses.ipynb #contents
+def _likeliest(engine: Engine, states: NDArray[Any], normed: bool) -> NDArray[Any]:
+    """The lens's first choice for states [prompt, latent, width]."""
+    by_latent = [likeliest_tokens(engine, x, normed=normed)[:, 0] for x in states.swapaxes(0, 1)]
+    return np.stack(by_latent, 1)
+
+
 def contents(
     engine: Engine, prompts: Sequence[str], latents: Sequence[int]
 ) -> dict[str, NDArray[Any]]:
     """`h` and `entry`, [prompt, latent, ...], NaN past a stop; and each h's likeliest `token`."""
-    model, parts = engine.model, list[tuple[NDArray[Any], ...]]()
+    model = engine.model
     if model.steps_are_loops:  # It has no entries, and its h has not been through the final norm.
         h = engine.record(prompts, what=("carried",))["carried"].sel(loop=list(latents)).values
-        likeliest = [likeliest_tokens(engine, x, normed=False)[:, 0] for x in h.swapaxes(0, 1)]
-        return {"h": h, "token": np.stack(likeliest, 1)}
+        return {"h": h, "token": _likeliest(engine, h, normed=False)}
+
+    batches: dict[str, list[NDArray[Any]]] = {"h": [], "entry": [], "token": []}
     size = max(2**26 // (model.steps * model.layers * model.width), 1)
     for start in range(0, len(prompts), size):
         run = engine.record(prompts[start : start + size], what=("latents", "hidden", "values"))
         run = run.reindex(latent=list(latents))
+        batches["h"].append(run["latents"].values)
+        batches["entry"].append(run["values"].values)
         states = np.nan_to_num(run["hidden"].values)
-        tokens = [likeliest_tokens(engine, state)[:, 0] for state in states.swapaxes(0, 1)]
-        parts.append((run["latents"].values, run["values"].values, np.stack(tokens, 1)))
-    joined = map(np.concatenate, zip(*parts, strict=True))
-    return dict(zip(("h", "entry", "token"), joined, strict=True))
+        batches["token"].append(_likeliest(engine, states, normed=True))
+    return {name: np.concatenate(arrays) for name, arrays in batches.items()}
 
 # %% ../../nbs/07_questions/56_lenses.ipynb #spelled
 def _token_of(engine: Engine, value: str) -> int:
@@ -51,42 +57,24 @@ def _token_of(engine: Engine, value: str) -> int:
 
 
 def _score(said: NDArray[Any], wanted: NDArray[Any]) -> dict[str, Any]:
-    (low, high), counts = rate_interval(said == wanted), np.unique(wanted, return_counts=True)[1]
-    rates = {"rate": (said == wanted).mean(), "low": low, "high": high, "n": len(wanted)}
-    return rates | {"chance": counts.max() / len(wanted)}
+    low, high = rate_interval(said == wanted)
+    _, counts = np.unique(wanted, return_counts=True)
+    line = {"rate": (said == wanted).mean(), "low": low, "high": high, "n": len(wanted)}
+    return line | {"chance": counts.max() / len(wanted)}
 
 # %% ../../nbs/07_questions/56_lenses.ipynb #readings
-def _readings(
-    engine: Engine,
-    problems: Sequence[Problem],
-    fitted: NDArray[Any],
-    variables: Sequence[str],
-    latents: Sequence[int],
-) -> Iterator[dict[str, Any]]:
-    held = contents(engine, [problem.prompt for problem in problems], latents)
-    values = {v: np.array([str(p.values.get(v, "")) for p in problems]) for v in variables}
-    spelled = {text: _token_of(engine, text) for own in values.values() for text in set(own)}
-    rounding = {
-        site: 1e-4 * np.nan_to_num(held[site][:16]).std() for site in held if site != "token"
-    }
-    for site, (place, latent) in product(rounding, enumerate(latents)):
-        live = np.flatnonzero(np.isfinite(held["h"][:, place, 0]))
-        features = (
-            principal_features(held[site][live, place], rounding[site])
-            if len(live)
-            else np.empty((0, 0))
-        )
-        for name, every in values.items():
-            has = every[live] != ""
-            labels, fit = every[live][has], fitted[live][has]
-            where = {"variable": name, "site": site, "latent": latent}
-            if fit.any() and not fit.all():
-                said = classify(features[has], labels, fit)
-                yield where | {"method": "probe"} | _score(said[~fit], labels[~fit])
-            wanted = np.array([spelled[label] for label in labels])
-            if site == "h" and (scored := ~fit & (wanted >= 0)).any():
-                said = held["token"][live, place][has]
-                yield where | {"method": "logit lens"} | _score(said[scored], wanted[scored])
+def _probed(features: NDArray[Any], labels: NDArray[Any], fitted: NDArray[Any]) -> list[Any]:
+    if fitted.all() or not fitted.any():
+        return []
+    said = classify(features, labels, fitted)
+    return [{"method": "probe"} | _score(said[~fitted], labels[~fitted])]
+
+
+def _seen(tokens: NDArray[Any], wanted: NDArray[Any]) -> list[Any]:
+    spelled = wanted >= 0
+    if not spelled.any():
+        return []
+    return [{"method": "logit lens"} | _score(tokens[spelled], wanted[spelled])]
 
 
 def readings(
@@ -98,23 +86,49 @@ def readings(
     floor: float = 0.8,
 ) -> pd.DataFrame:
     """How well each variable can be read at each h and entry. Probes are fitted on `others`."""
-    fitted = np.arange(len(scored) + len(others)) >= len(scored)
+    problems = [*scored, *others]
+    fitted = np.arange(len(problems)) >= len(scored)
+    held = contents(engine, [problem.prompt for problem in problems], latents)
+    tokens = held.pop("token")
+    labels = {v: np.array([str(p.values.get(v, "")) for p in problems]) for v in variables}
+    wanted = {v: np.array([_token_of(engine, text) for text in labels[v]]) for v in variables}
+
+    lines = []
+    for site, vectors in held.items():
+        rounding = 1e-4 * np.nan_to_num(vectors[:16]).std()
+        for place, latent in enumerate(latents):
+            running = np.isfinite(held["h"][:, place, 0])
+            if not running.any():
+                continue
+            features = principal_features(vectors[running, place], rounding)
+            for name in variables:
+                usable = running & (labels[name] != "")
+                read = _probed(features[usable[running]], labels[name][usable], fitted[usable])
+                if site == "h":
+                    read += _seen(tokens[usable & ~fitted, place], wanted[name][usable & ~fitted])
+                lines += [{"variable": name, "site": site, "latent": latent} | one for one in read]
+
     columns = ["variable", "site", "latent", "method", "rate", "low", "high", "n", "chance"]
-    lines = _readings(engine, [*scored, *others], fitted, variables, latents)
     table = pd.DataFrame(lines, columns=columns)
     return table.assign(readable=reaches(table, Floor(floor)) & (table["low"] > table["chance"]))
 
 # %% ../../nbs/07_questions/56_lenses.ipynb #unused
+def _is_unused(name: str, here: pd.DataFrame, before: Mapping[str, set[str]], floor: float) -> bool:
+    """`here` has the trace's rows for one site, and `before` what each value depends on."""
+    held = {part for found in here["variable"][here["found"]] for part in found.split(JOIN)}
+    if not held:
+        return bool((here["unchanged"] >= floor).any())
+    return name not in held.union(*(before.get(part, ()) for part in held))
+
+
 def mark_unused(
     table: pd.DataFrame, sites: pd.DataFrame, parents: Mapping[str, Sequence[str]], floor: float
 ) -> pd.DataFrame:
     """`readings`, with a column that sets them beside the trace's table of `sites`."""
-    before, marks = ancestors(parents), []
-    at = dict(iter(sites.groupby(["site", "latent"])))
+    before = ancestors(parents)
+    by_site = dict(list(sites.groupby(["site", "latent"])))
+    marks = []
     for line in table.to_dict("records"):
-        here = at.get((line["site"], line["latent"]), sites[:0])
-        held = {part for name in here["variable"][here["found"]] for part in name.split(JOIN)}
-        behind = held.union(*(before.get(name, ()) for name in held))
-        idle = line["variable"] not in behind if held else (here["unchanged"] >= floor).any()
-        marks.append(bool(line["readable"] and idle))
+        here = by_site.get((line["site"], line["latent"]), sites[:0])
+        marks.append(line["readable"] and _is_unused(line["variable"], here, before, floor))
     return table.assign(unused=pd.Series(marks, table.index, dtype=bool))

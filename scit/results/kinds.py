@@ -42,7 +42,7 @@ KINDS = {
     "trace": Kind(
         "scit.questions.traces:Trace",
         "scit.plots.mechanism:exhibits",
-        writes="timeline sites variables lens readers narrowing subspaces prompt closeup_*",
+        writes="timeline sites variables lens readers narrowing subspaces written prompt closeup_*",
     ),
     "explain": Kind(
         "scit.questions.accounts:Explanation",

@@ -7,12 +7,13 @@ __all__ = ['DEAD_SPREAD', 'step_spreads', 'latent_spread', 'spread_words']
 
 # %% ../../nbs/05_study/14_spread.ipynb #imports
 import math
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
+if TYPE_CHECKING:  # A stored result opens without torch.
+    from torch import Tensor
 
 # %% ../../nbs/05_study/14_spread.ipynb #step
-def step_spreads(latents: Tensor, stops: Tensor) -> list[float]:
+def step_spreads(latents: "Tensor", stops: "Tensor") -> list[float]:
     """The spread of each step that two or more problems took.
 
     `latents` is [problem, step, width], and `stops` is how many latents each problem took.
@@ -22,12 +23,12 @@ def step_spreads(latents: Tensor, stops: Tensor) -> list[float]:
         taken = latents[stops > step, step].float()
         if len(taken) < 2:
             break
-        length = taken.norm().clamp(min=torch.finfo(torch.float32).tiny)
+        length = taken.norm().clamp(min=1e-30)
         spreads.append(float((taken - taken.mean(0)).norm() / length))
     return spreads
 
 # %% ../../nbs/05_study/14_spread.ipynb #model
-def latent_spread(latents: Tensor, stops: Tensor) -> float:
+def latent_spread(latents: "Tensor", stops: "Tensor") -> float:
     """The greatest spread from step 2 on; NaN without latents, or with one problem."""
     spreads = step_spreads(latents, stops)
     return max(spreads[1:] or spreads, default=math.nan)

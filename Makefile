@@ -28,8 +28,11 @@ outputs: export  ## Run notebooks and store their outputs: make outputs NBS=nbs/
 site: $(READY)  ## The book and the API reference, in _site/; needs Quarto
 	$(BIN)/python book/build.py
 
-bench: $(READY)  ## The figures of docs/performance.md; needs an idle machine
-	for name in engine verdict heads trace addition; do $(BIN)/python benchmarks/$$name.py || exit; done
+# Without the file $(SVAMP), the word problems are made up. Each script's --help lists its parts.
+bench: $(READY)  ## The figures of docs/performance.md; takes hours, on an idle machine
+	$(BIN)/python benchmarks/engine.py $(addprefix --questions ,$(wildcard $(SVAMP)))
+	$(BIN)/python benchmarks/commands.py $(addprefix --problems ,$(wildcard $(SVAMP)))
+	for name in verdict heads trace addition; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 # The tables of each study that are kept in outputs/findings/, for its notebook in nbs/findings/.
 calibration := calibration errors_by_n

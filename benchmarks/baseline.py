@@ -193,3 +193,15 @@ def screened(model: LatentModel, questions: list[str], rows: int = 64) -> list[s
         batch = order[start : start + rows]
         replies.update(zip(batch, soft_answers(model, batch), strict=True))
     return [replies[question] for question in questions]
+
+
+@torch.inference_mode()
+def generated(model: LatentModel, questions: list[str]) -> Tensor:
+    """`model.steps` greedy tokens for each question, from `generate` on one left-padded batch."""
+    rows = [torch.tensor(model.prompt_ids(question)) for question in questions]
+    ids = nn.utils.rnn.pad_sequence(rows, True, -1, padding_side="left").to(model.device)
+    model.lm.generation_config.eos_token_id = None
+    written = model.lm.generate(
+        ids.clamp(min=0), attention_mask=ids >= 0, max_new_tokens=model.steps, do_sample=False
+    )
+    return written[:, ids.shape[1] :]

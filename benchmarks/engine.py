@@ -3,6 +3,8 @@
     python benchmarks/engine.py [PART ...] [--share 0.5] [--questions test.jsonl]
 
 screening   128 questions on SmolLM2-360M, each in soft tokens to its own stop, against the baseline
+written     8 questions and 1,000 written tokens on SmolLM2-135M, against transformers' generate
+operators   how many one patch issues on pairs of unequal length, 64 pairs against 16
 grids       three grids of patches on GPT-2, against the baseline
 soft        64 questions and 64 soft tokens on SmolLM2-360M, against the baseline
 store       a GPT-2 verdict with room for 20 clean rollouts, against unlimited room
@@ -30,6 +32,7 @@ import baseline
 import numpy as np
 import pandas as pd
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.pytorch_utils import Conv1D
 
 import scit
@@ -47,8 +50,11 @@ GRIDS = ("segments", "localization", "heads")
 cli = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 cli.add_argument("parts", nargs="*", metavar="PART", help="default: all")
 cli.add_argument("--share", type=float, default=1, help="of each part's pairs or questions")
-cli.add_argument("--questions", help="a file for `screening` and `soft`, such as SVAMP.json")
-cli.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="for those two")
+cli.add_argument(
+    "--questions", help="a file for `screening`, `soft` and `written`, such as SVAMP.json"
+)
+cli.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="for the first two")
+cli.add_argument("--tokens", type=int, default=1000, help="for `written`")
 cli.add_argument("--repeats", type=int, default=2, help="turns each, against the baseline")
 cli.add_argument("--threads", type=int, default=torch.get_num_threads())
 cli.add_argument("--cpu-time", action="store_true", help="for a machine that is not idle")
@@ -168,6 +174,48 @@ def screening() -> None:
     show(f"Screening {len(asked)} questions", [beside(theirs, ours) | {"same answer": same}])
 
 
+def written() -> None:
+    model = scit.load(baseline.LLAMA, latent="text", dtype="float32")
+    model, asked = replace(model, steps=options.tokens, stop=None), questions(some(8))
+    theirs, ours = in_turns(
+        (baseline.with_onednn(model), baseline.generated, asked),
+        (model, lambda model: scit.Engine(model).latents(asked)),
+    )
+    embed = model.lm.get_input_embeddings()
+    same = sum(torch.equal(embed(ids), fed) for ids, fed in zip(theirs[0], ours[0], strict=True))
+    title = f"Writing {options.tokens:,} tokens for {len(asked)} questions"
+    show(title, [beside(theirs, ours) | {"same text": same}])
+
+
+class Operators(TorchDispatchMode):
+    """Counts the operators that are not views. On a GPU each is a launch or a copy."""
+
+    count = 0
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        self.count += not operator.is_view
+        return operator(*args, **(kwargs or {}))
+
+
+def operators() -> None:
+    """On a small Llama, whose 64 pairs are one batch here, as a large one's are on a GPU."""
+    model, rows = scratch_model(["a b"], architecture="llama", width=32), []
+    for count in (16, 64):
+        cases = [
+            scit.Case("a " * (20 + place % 40), oracle="b " * (20 + place * 7 % 41))
+            for place in range(count)
+        ]
+        engine, asked = scit.Engine(model), (cases, [scit.Patch()], [["5", "7"]] * count)
+        engine.scores(*asked)
+        with Operators() as issued:
+            engine.scores(*asked)
+        rows.append({"pairs": count, "operators": issued.count})
+        rows[-1]["ratio"] = issued.count / rows[0]["operators"]
+    show("One patch on pairs of unequal length", rows)
+
+
 def store() -> None:
     model, rows = scit.load(TRAINED), []
     gate = scit.Thresholds(competence=0.5)  # so that a small share reaches every stage too
@@ -229,9 +277,8 @@ def bfloat16() -> None:
 
 
 if __name__ == "__main__":
-    parts = {
-        p.__name__: p for p in (screening, grids, soft, store, candidates, llama, fused, bfloat16)
-    }
+    every = screening, written, operators, grids, soft, store, candidates, llama, fused, bfloat16
+    parts = {part.__name__: part for part in every}
     if unknown := set(options.parts) - parts.keys():
         cli.error(f"there is no part {unknown.pop()}; choose from {', '.join(parts)}")
     torch.set_num_threads(options.threads)

@@ -1,4 +1,4 @@
-"""Time to a verdict, how cost grows with the pairs, and every other feature.
+"""Time to a verdict, how cost grows with the pairs, and every other call from Python.
 
 python benchmarks/verdict.py [quick] [known] [growth] [features] [large] [--share 0.25]
 
@@ -6,14 +6,10 @@ python benchmarks/verdict.py [quick] [known] [growth] [features] [large] [--shar
 """
 
 import argparse
-import json
 import multiprocessing
 import os
-import random
 import resource
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -23,12 +19,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from commands import word_problems
 
 import scit
 from scit.solution_graphs import graph_pairs
 from scit.stats import bootstrap
 
-os.environ["SCIT_CACHE"] = "off"  # for the commands that this starts, too
+os.environ["SCIT_CACHE"] = "off"
 POOLED = "balls+books+coins"
 NINE = [scit.Patch(None, s, c) for s in ("latent", "prompt", "full") for c in ("k", "v", "kv")]
 
@@ -116,19 +113,6 @@ def growth() -> None:
         print(line.format(count, *in_a_new_process(grown, count)))
 
 
-def word_problems(path: Path, count: int) -> Path:
-    """A made-up file in GSM8K's format."""
-    rng, lines = random.Random(0), []
-    for _ in range(count):
-        boxes, each, loose = rng.randint(2, 9), rng.randint(10, 30), rng.randint(31, 99)
-        question = f"Ann has {boxes} boxes of {each} pens, and {loose} more pens. How many in all?"
-        packed, total = boxes * each, boxes * each + loose
-        steps = f"<<{boxes}*{each}={packed}>>{packed}\n<<{packed}+{loose}={total}>>{total}"
-        lines.append(json.dumps({"question": question, "answer": f"{steps}\n#### {total}"}))
-    path.write_text("\n".join(lines), encoding="utf-8")
-    return path
-
-
 def real_size(count: int) -> tuple[float, ...]:
     model = scit.load(
         "HuggingFaceTB/SmolLM2-1.7B-Instruct", latent="soft", steps=32, dtype="float32"
@@ -148,10 +132,6 @@ def large() -> None:
 
 
 def features() -> None:
-    def command(*words: Any) -> Callable[[], Any]:
-        program = Path(sys.executable).with_name("scit")
-        return lambda: subprocess.run([program, *map(str, words)], check=True, capture_output=True)
-
     model, chain, many = scit.load(), scit.load("tiny-chain"), some(1024)
     patch, corrupt = [scit.Patch()], [scit.Patch(source="corruption")]
     pairs, verdict = scit.make_pairs("coins", many), scit.diagnose(model, "coins")
@@ -161,15 +141,6 @@ def features() -> None:
         scit.save_result(verdict, out / "warm")
         problems = word_problems(out / "sums.jsonl", many)
         jobs = {
-            "scit --help": command("--help"),
-            "scit list": command("list"),
-            "scit run": command("run", "--out", out / "run"),
-            "scit run --solved": command("run", "--solved", "--out", out / "solved"),
-            "scit run --full": command("run", "--full", "--out", out / "full"),
-            "scit usage": command("usage", "--model", "tiny-chain", "--out", out / "usage"),
-            "scit trace": command("trace", "--model", "tiny-chain", "--out", out / "trace"),
-            "scit grid smoke": command("grid", "smoke", "--out", out / "grid"),
-            "scit grid smoke, finished": command("grid", "smoke", "--out", out / "grid"),
             "load the default model": scit.load,
             f"make {many} pairs": lambda: scit.make_pairs("books", many, model=model),
             f"pairs from {many} word problems": lambda: graph_pairs(problems),

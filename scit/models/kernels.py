@@ -43,7 +43,7 @@ def _suits(x: Tensor, weight: Tensor) -> bool:
     return (
         x.is_cpu
         and x.dtype == weight.dtype == torch.float32
-        and x.numel() * len(weight) >= 2**21
+        and (x.numel() * len(weight) >= 2**21 or weight.numel() >= 10**5)
         and not torch.is_autocast_enabled("cpu")
         and onednn_works()
     )

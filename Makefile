@@ -79,6 +79,9 @@ findings-soft-svamp: $(READY)
 	$(KEEP_VERDICT)
 	$(MAKE) outputs NBS=nbs/00_start/20_benchmark.ipynb
 
+findings-written-svamp: $(READY)
+	$(BIN)/python nbs/findings/written_tables.py "$(SVAMP)" $(ARGS)
+
 findings-soft-gsm8k: $(READY)
 	awk -F'<<' 'NF == 3' "$(GSM8K)" > outputs/two-steps.jsonl
 	$(BIN)/scit run --model HuggingFaceTB/SmolLM2-1.7B-Instruct --latent soft --steps 128 \

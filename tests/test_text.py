@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 import scit
 from scit import Case, Engine, InputError, Patch
 from scit.models.rewriting import with_reasoning
-from scit.models.steps import OnToken
+from scit.models.steps import OnToken, Soft
 from scit.models.thoughts import likeliest_tokens, mentions, pieces_of
 from scit.questions.written import with_written, written_patch
 from scit.study.sample import Trial
@@ -268,3 +268,20 @@ def test_a_value_is_transplanted_from_wherever_each_problem_writes_it(tmp_path):
     marked = with_written(engine, [Trial(own, other)], ["x"], ["total"])
     fed = engine.record(marked, written_patch("total"), ["latents"])["latents"].values[0]
     assert likeliest_tokens(model, torch.from_numpy(fed)) == model.tokens("7 + 5 = 15, so")
+
+
+def test_a_soft_model_s_account_keeps_its_written_twin_apart(tmp_path):
+    """So hot a blend loses the digits, which the twin still writes and reads."""
+    blurred = replace(wire_writer("reads"), projection=Soft(temperature=1e3))
+    told = scit.explain(blurred, mix_chain, n=32, quick=True)
+    assert told.accuracy["rate"] < 0.4 and told.twin.accuracy["rate"] == 1
+    assert told.twin.routes.routes["a"] == "feedback" and told.routes is None
+    assert told.rates().keys() == told.usage.rates().keys()
+    assert "answer differs for usage, routes, verdict and trace" in " ".join(told.explain())
+    assert "had already stated their answer" in " ".join(told.explain())
+
+    scit.save_result(told, tmp_path)
+    assert repr(scit.read_result(tmp_path)) == repr(told)
+    assert repr(scit.read_result(tmp_path / "twin")) == repr(told.twin)
+    assert "Routes, in text" in (tmp_path / "explain.tex").read_text()
+    assert scit.explain(blurred, mix_chain, n=32, quick=True, twin=False).twin is None

@@ -140,8 +140,11 @@ def run(experiments: Sequence[str], **options: Any) -> int:
 @click.option(
     "--quick", is_flag=True, help="Leave out usage's single steps, and a trace's details."
 )
+@click.option(
+    "--twin/--no-twin", default=True, help="Of a soft-token model, also ask its written twin."
+)
 @OUT
-def explain(solved: bool | None, quick: bool, **options: Any) -> int:
+def explain(solved: bool | None, quick: bool, twin: bool, **options: Any) -> int:
     """Ask every question that applies, on the same problems, and give one account.
 
     \b
@@ -149,7 +152,7 @@ def explain(solved: bool | None, quick: bool, **options: Any) -> int:
       scit explain --model tiny-natural
       scit explain --model zen-E/CODI-gpt2 --problems gsm8k-test.jsonl
     """
-    return ask(job_of("explain", options, solved=solved, quick=quick))
+    return ask(job_of("explain", options, solved=solved, quick=quick, twin=twin))
 
 # %% ../../nbs/11_commands/30_questions.ipynb #accuracy
 def _accuracy(job: Job, sample: Any) -> None:

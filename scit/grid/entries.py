@@ -44,7 +44,7 @@ def _answers(result: Result, folder: Path) -> dict[str, Answer]:
     words = result.summary()
     kept = (words.headline, words.terms, result.line(), rates, result.digest())
     answers = {result.kind: Answer(folder, result.about, *kept)}
-    for name, part in result.parts().items():
+    for name, part in result.answers().items():
         answers |= _answers(part, folder / name)
     return answers
 

@@ -133,7 +133,10 @@ ASKS = {
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Explanation(Result):
-    """The answers to every question that applies, on one sample."""
+    """The answers to every question that applies, on one sample.
+
+    For a model that thinks in soft tokens, `twin` has the same answers for its written reasoning.
+    """
 
     kind: ClassVar[str] = "explain"
     method: ClassVar[str] = "Every question that applies is asked, on the same problems."
@@ -144,6 +147,7 @@ class Explanation(Result):
     verdict: Verdict | None = None
     trace: Trace | None = None
     reasons: Mapping[str, str] = field(default_factory=dict)
+    twin: "Explanation | None" = None
 
     def summary(self) -> Summary:
         return _summary(self).worded(self.vocabulary)
@@ -151,7 +155,7 @@ class Explanation(Result):
     def line(self) -> dict[str, Any]:
         """One flat row, for a table of many results."""
         accuracy = self.accuracy
-        calls = {name: part.line()["call"] for name, part in self.parts().items()}
+        calls = _calls(self)
         line = {"call": calls.get("routes") or calls.get("usage", "no account")}
         line |= {"n": accuracy["n"], "accuracy": accuracy["rate"], "guess": accuracy["guess"]}
         line |= {"accuracy_low": accuracy["low"], "accuracy_high": accuracy["high"]}
@@ -159,6 +163,38 @@ class Explanation(Result):
 
     def not_run(self) -> dict[str, str]:
         return {ASKS.get(name, name): reason for name, reason in self.reasons.items()}
+
+# %% ../../nbs/07_questions/70_accounts.ipynb #twin
+def _calls(told: Explanation) -> dict[str, str]:
+    return {name: part.line()["call"] for name, part in told.answers().items()}
+
+
+def _finding(part: Result | None) -> object:
+    """What must agree for two answers to be the same."""
+    if isinstance(part, Routes):
+        return part.routes
+    if isinstance(part, Trace) and not part.reason:
+        return set(main_findings(part.table)["variable"])
+    return part.line()["call"] if part else None
+
+
+def _twin_sentence(told: Explanation, twin: Explanation) -> str:
+    own = told.answers()
+    written = twin.answers()
+    accuracy = "{rate:.2f} [{low:.2f}, {high:.2f}]".format_map(twin.accuracy)
+    text = f"Writing ordinary text, the same model solves {accuracy}"
+    differing = [name for name in ASKS if _finding(own.get(name)) != _finding(written.get(name))]
+    if differing:
+        return f"{text}, and its answer differs for {listed(differing)}."
+    return f"{text}, and every answer is the same."
+
+
+def _answer_table(told: Explanation) -> pd.DataFrame:
+    calls = {"answer": _calls(told)}
+    if told.twin:
+        calls = {"in soft tokens": _calls(told), "in text": _calls(told.twin)}
+    table = pd.DataFrame(calls).fillna("not asked")
+    return table.rename(index=ASKS).rename_axis("question").reset_index()
 
 # %% ../../nbs/07_questions/70_accounts.ipynb #summary
 def _accuracy_sentence(told: Explanation) -> str:
@@ -180,11 +216,13 @@ def _account(told: Explanation) -> list[Sentence]:
         account.append(Sentence(_verdict_sentence(told.verdict, told.routes), "verdict"))
     if told.trace:
         account.append(Sentence(_trace_sentence(told.trace, told.routes), "trace"))
+    if told.twin:
+        account.append(Sentence(_twin_sentence(told, told.twin), "twin"))
     return account
 
 
 def _advice(told: Explanation) -> tuple[str | None, str | None]:
-    for part in told.parts().values():
+    for part in told.answers().values():
         summary = part.summary()
         if summary.command and re.search(r" --n |\bn=|^scit.accuracy", summary.command):
             return summary.advice, summary.command
@@ -192,15 +230,12 @@ def _advice(told: Explanation) -> tuple[str | None, str | None]:
 
 
 def _summary(told: Explanation) -> Summary:
-    parts = told.parts()
     leading = told.routes if told.routes and not told.routes.reason else told.usage
     headline = leading.headline if leading else "No account: no question applies"
     caveats = sample_notes(told.about)
     caveats += [f"'{name}' failed: {error}" for name, error in told.about.get("failed", {}).items()]
     details = [Sentence(f"{asks} Not asked. {reason}") for asks, reason in told.not_run().items()]
-    table = pd.DataFrame(
-        {"question": ASKS[name], "answer": part.line()["call"]} for name, part in parts.items()
-    )
+    table = _answer_table(told)
     advice, command = _advice(told)
     return Summary(
         headline,

@@ -121,6 +121,8 @@ def estimate(sample: Sample, question: str, settings: Mapping[str, Any]) -> pd.D
         line["patched"] = round(sample.n * (work.late + work.stepped))
         line["seconds"] = sample.n * each
         lines.append(line | {"weights": weights, "caches": rollouts * timed.rollout_bytes})
+    if question == "explain" and sample.model.thinks_in == "soft tokens" and settings.get("twin"):
+        lines += [line | {"question": f"{line['question']}, in text"} for line in lines]
     return pd.DataFrame(lines)
 
 # %% ../../nbs/07_questions/74_estimates.ipynb #words

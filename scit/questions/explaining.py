@@ -12,6 +12,7 @@ from typing import Any
 from ..basics import InputError, NotApplicable, stage
 from ..engine import Engine
 from ..models import LatentModel
+from ..models.rewriting import written_twin
 from .ablations import usage
 from .accounts import Explanation
 from .needs import Usage
@@ -58,6 +59,7 @@ def explain(
     *,
     solved: bool | None = None,
     quick: bool = False,
+    twin: bool = True,
 ) -> Explanation:
     """Ask every question that applies, on one sample, and give one account.
 
@@ -65,7 +67,8 @@ def explain(
     `.routes`, `.verdict` and `.trace`; one that does not apply is None, and `.reasons` says why.
     `solved` is whether the verdict and the trace keep only pairs that the model solves; left
     alone, they do where its mistakes would get in the way. `quick` leaves out usage's single steps
-    and the trace's details.
+    and the trace's details. Unless `twin` is False, a model that thinks in soft tokens is asked
+    everything again in ordinary text, and those answers are in `.twin`.
     """
     sample = sample_of(model, task, n, seed)
     accuracy = sample.accuracy
@@ -75,10 +78,12 @@ def explain(
         "verdict": lambda: _verdict(sample, solved),
         "trace": lambda: trace(sample.engine, sample, solved=solved, details=not quick),
     }
+    if twin and sample.model.thinks_in == "soft tokens":
+        questions["twin"] = lambda: _twin(sample, solved, quick)
     parts: dict[str, Any] = {}
     reasons, failed = {}, {}
     for name, ask in questions.items():
-        if name != "usage" and not accuracy.beats_guess:
+        if name not in ("usage", "twin") and not accuracy.beats_guess:
             reasons[name] = "The model is not shown to beat a blind guess."
             continue
         try:
@@ -93,8 +98,16 @@ def explain(
             reasons[name] = "It failed."
 
     hashes = [part.about.get("pairs_hash") for part in parts.values()]
-    about = sample.provenance("explain", {"solved": solved, "quick": quick}, hashes)
+    about = sample.provenance("explain", {"solved": solved, "quick": quick, "twin": twin}, hashes)
+    if "usage" in parts and "thoughts" in parts["usage"].about:
+        about["thoughts"] = parts["usage"].about["thoughts"]
     about["n_used"] = accuracy.n
     about["failed"] = failed
     selected = "verdict" in parts and parts["verdict"].about["solved"]
     return Explanation(accuracy.to_dict(), selected, **parts, reasons=reasons, about=about)
+
+# %% ../../nbs/07_questions/72_explaining.ipynb #twin
+def _twin(sample: Sample, solved: bool | None, quick: bool) -> Explanation:
+    engine = sample.engine.with_model(written_twin(sample.model))
+    written = Sample(engine, sample.subject, sample.asked, sample.seed)
+    return explain(engine, written, solved=solved, quick=quick)

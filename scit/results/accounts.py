@@ -17,9 +17,12 @@ from ..table_files import caption_comment, interval_text, latex_for_page
 
 # %% ../../nbs/09_results/34_accounts.ipynb #numbers
 def account_numbers(result: Result) -> pd.DataFrame:
-    """A row for each headline rate of each part, with that part's answer."""
+    """A row for each headline rate of each part, with that part's answer.
+
+    A written twin's rows follow the model's own for the same question.
+    """
     rows, listed = [], set()
-    for name, part in result.parts().items():
+    for name, part in result.answers().items():
         named = {"question": name.capitalize(), "answer": part.headline}
         rates = {m: r for m, r in part.rates().items() if m not in listed and not r.is_difference}
         listed |= set(rates)
@@ -29,12 +32,21 @@ def account_numbers(result: Result) -> pd.DataFrame:
         if not rates:
             rows.append(named | {"measure": ""})
     columns = ["question", "answer", "measure", "n", "rate", "low", "high"]
-    return pd.DataFrame(rows, columns=columns).astype({"n": "Int64", "rate": float})
+    table = pd.DataFrame(rows, columns=columns).astype({"n": "Int64", "rate": float})
+    twin = result.parts().get("twin")
+    if twin is None:
+        return table
+    written = account_numbers(twin)
+    written["question"] += ", in text"
+    both = pd.concat([table, written])
+    order = list(table["question"].unique())
+    beside = both["question"].str.removesuffix(", in text").map({q: i for i, q in enumerate(order)})
+    return both.iloc[beside.fillna(len(order)).argsort(kind="stable")].reset_index(drop=True)
 
 # %% ../../nbs/09_results/34_accounts.ipynb #table
 def rates_mean(result: Result) -> str:
     """What the rates of a result and of its parts are, for a caption."""
-    parts = [f"{name.capitalize()}: {part.rates_mean}" for name, part in result.parts().items()]
+    parts = [f"{name.capitalize()}: {part.rates_mean}" for name, part in result.answers().items()]
     sentences = filter(None, [result.rates_mean, *parts, "Brackets are 95% intervals."])
     return result.vocabulary(" ".join(sentences))
 

@@ -204,7 +204,7 @@ def _summary(comparison: "Comparison") -> Summary:
 # %% ../../nbs/09_results/50_comparison.ipynb #accounts
 def _accounts(results: Mapping[str, Result]) -> pd.DataFrame | None:
     answers = {
-        name: {question: part.line()["call"] for question, part in result.parts().items()}
+        name: {question: part.line()["call"] for question, part in result.answers().items()}
         for name, result in results.items()
     }
     table = pd.DataFrame(answers.values(), list(answers)).fillna("does not apply")

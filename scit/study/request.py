@@ -77,6 +77,7 @@ def _plain(value: Any) -> Any:
 # %% ../../nbs/05_study/16_request.ipynb #chosen
 USUAL: dict[str, Any] = {
     **dict.fromkeys(("steps", "timeline", "details", "subspaces", "battery", "by_latents"), True),
+    "twin": True,
     **vars(Thresholds()),
 }
 
@@ -104,6 +105,7 @@ _WORDS: dict[tuple[str, bool], str] = {
     ("details", False): "--quick",
     ("solved", False): "--no-solved",
     ("by_latents", False): "--no-by-latents",
+    ("twin", False): "--no-twin",
 }
 _SINGULAR = {"experiments": "experiment", "columns": "column"}
 

@@ -336,6 +336,10 @@ class Result:
         """The fields that hold results of their own. Each is saved in a folder of that name."""
         return {name: value for name, value in _own(self).items() if isinstance(value, Result)}
 
+    def answers(self) -> "dict[str, Result]":
+        """The parts that are about this result's own model: those of another kind than itself."""
+        return {name: part for name, part in self.parts().items() if part.kind != self.kind}
+
     def judged(self, thresholds: Any) -> Self:
         """The result under changed `Thresholds`, which only a verdict heeds."""
         parts = {name: part.judged(thresholds) for name, part in self.parts().items()}
@@ -405,7 +409,7 @@ def _rates(result: Result) -> dict[str, Rate]:
         if len(wins):
             low, high = rate_interval(wins, units_of(result, wins.index))
             rates[str(name)] = Rate(float(wins.mean()), low, high, len(wins), wins, result)
-    for part in result.parts().values():
+    for part in result.answers().values():
         rates |= {name: rate for name, rate in part.rates().items() if name not in rates}
     return rates
 

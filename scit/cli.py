@@ -60,3 +60,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         message = error.format_message() if isinstance(error, click.ClickException) else str(error)
         click.echo(f"scit: {' '.join(message.split())}", err=True)
         return 2
+    except (MemoryError, RuntimeError) as error:
+        from scit.models.inspection import is_out_of_memory  # It imports torch.
+
+        if not is_out_of_memory(error):
+            raise
+        remedy = "free some, or use a smaller model, batch or number of steps"
+        click.echo(f"scit: There is not enough memory; {remedy}.", err=True)
+        return 2

@@ -83,7 +83,8 @@ class Location:
         """The local path of one of `files`."""
         if self.folder:
             return self.folder / file
-        repo, file = _repository(self.name), str(PurePosixPath(self.inside, file))
+        repo = _repository(self.name)
+        file = str(PurePosixPath(self.inside, file))
         try:
             path = Path(_patiently(lambda: hub.hf_hub_download(repo, file, revision=self.revision)))
         except Exception as error:
@@ -134,7 +135,8 @@ def _patiently(request: Callable[[], Reply]) -> Reply:
 
 # %% ../nbs/03_models/30_locations.ipynb #unreachable
 def _unreachable(name: str, error: Exception) -> InputError:
-    if (status := _status(error) or _status(error.__cause__)) in _BUSY:
+    status = _status(error) or _status(error.__cause__)
+    if status in _BUSY:
         cause = "limiting requests" if status == 429 else "out of order"
         remedy = ", or run `hf auth login` for a higher limit" * (status == 429)
         return InputError(
@@ -179,7 +181,8 @@ def _hub_listing(repo: str, revision: str | None) -> tuple[str, list[str], Path 
 def on_hub(name: str, revision: str | None) -> Location:
     """A repository's listing, from the Hub or else from the cache."""
     release = _release_at(name)
-    name, preset = release or name, releases().get(release or "", {})
+    name = release or name
+    preset = releases().get(release or "", {})
     revision = revision or preset.get("revision")
     commit, files, cached = _hub_listing(_repository(name), revision)
     path = PurePosixPath(preset.get("weights") or "/".join(name.split("/")[2:]))
@@ -203,7 +206,8 @@ def _listing(folder: Path) -> tuple[str, ...]:
 # %% ../nbs/03_models/30_locations.ipynb #downloaded
 def _downloaded(path: Path, release: str, weights: str | None) -> Path | None:
     """The release's weight file or folder, if that is what `path` leads to."""
-    repo, inside = _repository(release), PurePosixPath(weights or "")
+    repo = _repository(release)
+    inside = PurePosixPath(weights or "")
     places = [path, path / inside.name, *[path / inside] * (release == repo)]
     for place in places if weights else [path if path.is_dir() else path.parent]:
         root = Path(*place.parts[: len(place.parts) - len(inside.parts)])
@@ -219,17 +223,23 @@ def _downloaded(path: Path, release: str, weights: str | None) -> Path | None:
 def _on_disk(path: Path) -> Location:
     release = None
     for name, preset in releases().items():
-        if not release and (found := _downloaded(path, name, preset.get("weights"))):
-            release, path = name, found
-    folder, chosen = (path, None) if path.is_dir() else (path.parent, path.name)
+        found = _downloaded(path, name, preset.get("weights"))
+        if found:
+            release = name
+            path = found
+            break
+    folder = path if path.is_dir() else path.parent
+    chosen = None if path.is_dir() else path.name
     files = _listing(folder)
     name = f"{folder.name}/{chosen}".lstrip("/") if chosen else folder.name
     if chosen and "scit.json" in files and chosen in OWN_FILES:
-        name, chosen = folder.name, None
+        name = folder.name
+        chosen = None
     if not chosen and not any(file.endswith(_SUFFIXES) or "checkpoint" in file for file in files):
         named = sorted(config.parent for config in folder.glob("*/adapter_config.json"))
         if len(named) == 1:  # where peft puts an adapter that has a name
-            folder, files = named[0], _listing(named[0])
+            folder = named[0]
+            files = _listing(named[0])
     return Location(release or name, files, folder, chosen, release)
 
 # %% ../nbs/03_models/30_locations.ipynb #local
@@ -251,14 +261,16 @@ def names_function(model: object) -> bool:
 # %% ../nbs/03_models/30_locations.ipynb #locate
 def locate(model: str | Path, revision: str | None = None) -> Location:
     """Find a model without downloading it."""
-    if path := local_path(model):
+    path = local_path(model)
+    if path:
         if revision:
             raise InputError(f"{model} is on disk, and revision is for Hub ids; leave it out.")
         return _on_disk(path)
     name, _, written = str(model).partition("@")
     if written and revision not in (None, written):
         raise InputError(f"{model} already names a revision; leave revision out.")
-    name, revision = full_name(name), written or revision
+    name = full_name(name)
+    revision = written or revision
     plain = name.count("/") == 1 and not name.endswith(_SUFFIXES)
     meant = plain or revision or _repository(name) in releases()
     if not (meant and re.fullmatch(r"\w[\w.-]*/[\w.-]+(/\w[\w.=-]*)*", name)):
@@ -301,7 +313,8 @@ def _choose(where: Location) -> str:
             f"{where.name} has several weight files ({', '.join(found.values())}); "
             "give the path of one."
         )
-    if not found and (adapters := [file for file in ADAPTER_FILES if file in where.files]):
+    adapters = [file for file in ADAPTER_FILES if file in where.files]
+    if adapters and not found:
         return adapters[0]
     if not found:
         remedy = "check the network" if where.commit and where.folder else "give the file's path"
@@ -317,15 +330,17 @@ def weight_files(where: Location) -> list[str]:
     """The names of the files that hold the weights, all of which exist."""
     first = where.chosen or _choose(where)
     files = [first]
+    shard = _SHARD.search(first)
     if first.endswith(".index.json"):
         homes = where.read_json(first).get("weight_map")
         if not homes or not isinstance(homes, dict):
             raise InputError(f"{first} in {where.name} lists no shards; fetch it again.")
         files = sorted(set(map(str, homes.values())))
-    elif shard := _SHARD.search(first):
+    elif shard:
         numbers = range(1, max(int(shard[2]), 1) + 1)
         files = [_SHARD.sub(f"-{n:0{len(shard[1])}}-of-{shard[2]}", first) for n in numbers]
-    if missing := [file for file in files if file not in where.files]:
+    missing = [file for file in files if file not in where.files]
+    if missing:
         raise InputError(f"{where.name} lacks the shard {missing[0]}; fetch it again.")
     return files
 
@@ -338,14 +353,17 @@ def is_own(where: Location) -> bool:
 def backbone_of(where: Location, backbone: str | Path | None = None) -> str | None:
     """The name of the separate model that a checkpoint builds on, if one is named."""
     preset = releases().get(where.release or "", {})
-    if named := backbone or (preset.get("layout") != "plain" and preset.get("backbone")):
+    named = backbone or (preset.get("layout") != "plain" and preset.get("backbone"))
+    if named:
         return str(named)
     if is_own(where):
         adapter = where.read_json("scit.json").get("adapter") or {}
-        name, revision = adapter.get("backbone"), adapter.get("revision")
+        name = adapter.get("backbone")
+        revision = adapter.get("revision")
     else:
         adapter = where.read_json("adapter_config.json")
-        name, revision = adapter.get("base_model_name_or_path"), adapter.get("revision")
+        name = adapter.get("base_model_name_or_path")
+        revision = adapter.get("revision")
         if name and weight_files(where)[0] not in ADAPTER_FILES:
             elsewhere = os.path.isabs(name) and not local_path(name)  # on the trainer's disk
             name = None if elsewhere or where.read_json("config.json") else name
@@ -384,7 +402,8 @@ def _own_hash(where: Location, as_backbone: bool = False) -> str:
 # %% ../nbs/03_models/30_locations.ipynb #digest
 def checkpoint_hash(where: Location, backbone: str | Path | None = None) -> str:
     """The commit of a Hub repository or a hash of a local checkpoint, with its backbone's."""
-    own, name = _own_hash(where), backbone_of(where, backbone)
+    own = _own_hash(where)
+    name = backbone_of(where, backbone)
     if not name or (not local_path(name) and full_name(name) in known_backbones()):
         return own
     pinned = None if local_path(name) else re.search("@([0-9a-f]{40})$", name)

@@ -128,8 +128,9 @@ def test_an_architecture_is_right_or_refused_without_its_weights(name):
 
 
 @pytest.mark.parametrize("dtype, query", [(torch.bfloat16, 66.0), (torch.float16, 900.0)])
+@pytest.mark.parametrize("steps", [0, 2])
 @torch.no_grad()
-def test_large_keys_score_as_well_in_sixteen_bits_as_in_the_models_own_forward(dtype, query):
+def test_large_keys_score_as_well_in_sixteen_bits_as_in_the_models_own_forward(steps, dtype, query):
     torch.manual_seed(0)
     sizes = {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
     sizes |= {"num_hidden_layers": 2, "intermediate_size": 64, "vocab_size": 128}
@@ -144,9 +145,9 @@ def test_large_keys_score_as_well_in_sixteen_bits_as_in_the_models_own_forward(d
     prompts = [f"{first} {PROMPTS[1]}" for first in range(3, 19)]
     truth, own = (
         np.array([own_scores(model, prompt) for prompt in prompts])
-        for model in (wrapped(exact.double(), 0), wrapped(rounded, 0))
+        for model in (wrapped(exact.double(), steps), wrapped(rounded, steps))
     )
-    ours = Engine(wrapped(rounded, 0)).scores(prompts, [CLEAN], [ANSWERS] * 16)[0]
+    ours = Engine(wrapped(rounded, steps)).scores(prompts, [CLEAN], [ANSWERS] * 16)[0]
     assert np.abs(ours - truth).mean() < 2 * np.abs(own - truth).mean()
 
 

@@ -32,6 +32,7 @@ from scit.basics import InputError
 from scit.checkpoints import fingerprint, load
 from scit.checkpoints.folders import save
 from scit.checkpoints.weights import Weights
+from scit.cli import main
 from scit.engine import Engine
 from scit.models import Settled
 from scit.models.scratch import scratch_model, word_tokenizer
@@ -420,6 +421,12 @@ def test_a_tokenizer_that_names_the_wrong_class_keeps_its_spaces(tmp_path):
     named = {"tokenizer_class": "LlamaTokenizerFast", "eos_token": "</s>", "unk_token": None}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(named))
     assert load(tmp_path).tokens("Tom has 3.") == byte_tokenizer().encode("Tom has 3.")
+
+
+def test_training_that_does_not_fit_is_one_line(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(torch.Tensor, "backward", lambda *_, **__: torch.empty(2**60))
+    assert main(["train", "tiny-loop", "--out", str(tmp_path / "run")]) == 2
+    assert capsys.readouterr().err.splitlines()[-1].startswith("scit: There is not enough memory")
 
 
 def test_a_model_that_does_not_fit_is_refused_with_a_remedy(monkeypatch):

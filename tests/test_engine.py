@@ -445,13 +445,21 @@ def test_an_engine_follows_its_model(change):
     np.testing.assert_allclose(after[["margin", "logp_donor"]], fresh[["margin", "logp_donor"]])
 
 
-def test_running_out_of_memory_halves_the_batch_and_goes_on(monkeypatch):
+@pytest.mark.parametrize(
+    "failure",
+    [
+        torch.OutOfMemoryError("CUDA out of memory."),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("MPS backend out of memory (MPS allocated: 9.01 GB)"),
+    ],
+)
+def test_running_out_of_memory_halves_the_batch_and_goes_on(failure, monkeypatch):
     model, roll, room = tiny("gpt2"), store.clean_rollouts, [2]
     expected = interchange(model, PAIRS, [Patch(), Patch(write="mean")])["margin"]
 
     def cramped(model, backbone, prompts):
         if len(prompts) > room[0]:
-            raise torch.OutOfMemoryError("CUDA out of memory.")
+            raise failure
         return roll(model, backbone, prompts)
 
     monkeypatch.setattr(store, "clean_rollouts", cramped)

@@ -87,19 +87,21 @@ def _dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
 # %% ../../nbs/03_models/55_checkpoints.ipynb #request
 @dataclass(frozen=True)
 class _Request:
-    backbone: str | Path | None
-    steps: int | None
-    loops: int | None
-    lora_alpha: float | None
+    """The arguments of `load`, checked."""
+
     device: torch.device
-    dtype: torch.dtype | None
-    stop: StopRule | None
-    style: str | None
-    latent: str | nn.Module | None
-    cue: str | None
-    family: str | None
-    temperature: float | None
-    template: Mapping[str, Any] | None
+    backbone: str | Path | None = None
+    steps: int | None = None
+    loops: int | None = None
+    lora_alpha: float | None = None
+    dtype: torch.dtype | None = None
+    stop: StopRule | None = None
+    style: str | None = None
+    latent: str | nn.Module | None = None
+    cue: str | None = None
+    family: str | None = None
+    temperature: float | None = None
+    template: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         check_style(self.style)
@@ -118,32 +120,39 @@ class _Request:
             raise InputError(f"There is no family {self.family!r}; use {', '.join(FAMILIES)}.")
 
     def refuse(self, names: tuple[str, ...], reason: str) -> None:
+        """Raise if any of these arguments was given."""
         for name in names:
             if getattr(self, name) is not None:
                 raise InputError(f"{name} does not apply, because {reason}; leave it out.")
 
 # %% ../../nbs/03_models/55_checkpoints.ipynb #own
+_WIRING = ("backbone", "lora_alpha", "style", "latent", "cue", "family", "template")
+
+
+def _with_steps(model: LatentModel, asked: _Request) -> LatentModel:
+    steps = model.steps if asked.steps is None else asked.steps
+    return replace(model, steps=steps, stop=model.stop if steps else None)
+
+
 def _own(where: Location, asked: _Request) -> LatentModel:
-    fixed = "backbone", "lora_alpha", "style", "latent", "cue", "family", "template"
-    asked.refuse(fixed, f"{where.name} records its own settings")
+    """A checkpoint in scit's own layout."""
+    asked.refuse(_WIRING, f"{where.name} records its own settings")
     paths = {file: where.fetch(file) for file in OWN_FILES if file in where.files}
     if "model.safetensors" not in paths:
         raise InputError(f"{where.name} lacks model.safetensors; copy the checkpoint again.")
     model = open_folder(paths["scit.json"].parent, asked.dtype, asked.device)
-    steps = model.steps if asked.steps is None else asked.steps
-    return replace(model, steps=steps, stop=model.stop if steps else None)
+    return _with_steps(model, asked)
 
 # %% ../../nbs/03_models/55_checkpoints.ipynb #settle
 def _check_arguments(asked: _Request, where: Location, family: str | None) -> None:
+    """Refuse what does not fit this family, where None is an ordinary language model."""
     if family:
         reason = f"{where.name} has its own latent step and format"
         asked.refuse(("style", "latent", "cue", "template"), reason)
         if asked.steps is None and not where.release and FAMILIES[family].most is None:
-            usual = (
-                "Coconut uses 6, and SIM-CoT on Coconut 10"
-                if "coconut" in family
-                else "CODI uses 6"
-            )
+            usual = "CODI uses 6"
+            if "coconut" in family:
+                usual = "Coconut uses 6, and SIM-CoT on Coconut 10"
             raise InputError(
                 f"{where.name} does not record how many latent steps it was trained with; "
                 f"set steps ({usual})."
@@ -152,9 +161,11 @@ def _check_arguments(asked: _Request, where: Location, family: str | None) -> No
         asked.refuse(("style",), "a model that reasons in text or soft tokens is given a cue")
     else:
         reason = f"{where.name} is an ordinary language model (set latent to text or soft)"
-        asked.refuse(("stop", "cue", "template", *(("steps",) if asked.steps else ())), reason)
+        asked.refuse(("stop", "cue", "template"), reason)
+        if asked.steps:
+            asked.refuse(("steps",), reason)
 
-# %% ../../nbs/03_models/55_checkpoints.ipynb #reading
+# %% ../../nbs/03_models/55_checkpoints.ipynb #read
 @dataclass(frozen=True)
 class _Reading:
     where: Location
@@ -165,8 +176,23 @@ class _Reading:
     settings: dict[str, Any]
     assumed: list[str]
 
-# %% ../../nbs/03_models/55_checkpoints.ipynb #read
+
+def _backbone_in_weights(contents: Contents, where: Location, assumed: list[str]) -> str:
+    """The base model that the weights name, or whose shape they have. A guess joins `assumed`."""
+    if contents.notes.get("model_id"):
+        return full_name(contents.notes["model_id"])
+    backbone = base_with_shape(*contents.shape) if contents.shape else None
+    if not backbone:
+        raise InputError(
+            f"{where.name} has no usable config.json, and its shape is not that of a known base "
+            "model; set backbone to the Hub id or folder of the model that it was trained from."
+        )
+    assumed.append(f"The backbone is taken to be {backbone}, from the weights' shapes.")
+    return backbone
+
+
 def _read(where: Location, asked: _Request) -> _Reading:
+    """Settle a checkpoint's base model and layout, from its names and shapes alone."""
     preset = releases().get(where.release or "", {})
     assumed = [preset["assumed"]] if "assumed" in preset else []
     if preset:
@@ -180,29 +206,23 @@ def _read(where: Location, asked: _Request) -> _Reading:
     contents = survey(open_weights(where), where.name)
     if contents.layout != preset.get("layout", contents.layout):
         raise InputError(f"This is not the published {where.name}; rename its folder.")
-    if not base and (backbone := contents.notes.get("model_id")):
-        backbone = full_name(backbone)
-    elif not base and (backbone := contents.shape and base_with_shape(*contents.shape)):
-        assumed.append(f"The backbone is taken to be {backbone}, from the weights' shapes.")
-    if not (base := base or (named_base(backbone, where) if backbone else None)):
-        raise InputError(
-            f"{where.name} has no usable config.json, and its shape is not that of a known base "
-            "model; set backbone to the Hub id or folder of the model that it was trained from."
-        )
+    if not base:
+        backbone = _backbone_in_weights(contents, where, assumed)
+        base = named_base(backbone, where)
     settings: dict[str, Any] = {
         "layout": contents.layout,
         "backbone": base.name,
         "tokenizer": base.source,
+        "ignored_tensors": contents.ignored or None,
     }
-    settings |= {"ignored_tensors": contents.ignored or None}
     return _Reading(where, preset, contents, base, backbone, settings, assumed)
 
 # %% ../../nbs/03_models/55_checkpoints.ipynb #adapted
 def _adapted(reading: _Reading, contents: Contents, asked: _Request, whole: bool) -> Tensors:
-    where, name = reading.where, reading.where.name
-    options = where.read_json("adapter_config.json") or dict(
-        contents.notes.get("lora_config") or {}
-    )
+    """A file's tensors, with its adapters paired and scaled. A `whole` one needs no backbone's."""
+    name = reading.where.name
+    saved = contents.notes.get("lora_config") or {}
+    options = reading.where.read_json("adapter_config.json") or dict(saved)
     if options and (contents.rank or not whole):
         check_options(options, name, whole)
     if contents.rank:
@@ -214,20 +234,21 @@ def _adapted(reading: _Reading, contents: Contents, asked: _Request, whole: bool
             )
         options["lora_alpha"] = alpha
         reading.settings.update(lora_rank=contents.rank, lora_alpha=alpha)
-    return split(
-        contents.backbone, options if contents.rank or not whole else {}, name, contents.prefix
-    )
+    if whole and not contents.rank:  # Any options are for an adapter in another file.
+        options = {}
+    return split(contents.backbone, options, name, contents.prefix)
 
 # %% ../../nbs/03_models/55_checkpoints.ipynb #parts
 def _parts(reading: _Reading, asked: _Request) -> list[Tensors]:
     """The checkpoints that make up the backbone, from the bottom up."""
-    where, contents = reading.where, reading.contents
+    where = reading.where
+    contents = reading.contents
     if contents.partial or weight_files(where)[0] in ADAPTER_FILES:
         own = _adapted(reading, contents, asked, whole=False)
-        public = (
-            locate_backbone(reading.backbone) if reading.backbone else replace(where, chosen=None)
-        )
-        if not reading.backbone and weight_files(public) == weight_files(where):
+        public = replace(where, chosen=None)
+        if reading.backbone:
+            public = locate_backbone(reading.backbone)
+        elif weight_files(public) == weight_files(where):
             raise InputError(f"{where.name} holds only an adapter; set backbone to its base model.")
         reading.settings["backbone_revision"] = public.commit
         return [public_tensors(public), own]
@@ -243,30 +264,6 @@ def _parts(reading: _Reading, asked: _Request) -> list[Tensors]:
         asked.refuse(("lora_alpha",), f"{where.name} has no LoRA adapters")
     return parts
 
-# %% ../../nbs/03_models/55_checkpoints.ipynb #foreign
-def _foreign(where: Location, asked: _Request) -> LatentModel:
-    reading = _read(where, asked)
-    contents, base, preset = reading.contents, reading.base, reading.preset
-    family = asked.family or preset.get("family")
-    ordinary = contents.layout == "plain" and not contents.step
-    if not family and not (ordinary and (asked.style or asked.latent is not None)):
-        family = preset.get("layout") or usual_family(contents, base, where.name)
-        if family and not preset:
-            reading.assumed.append(
-                f"The text around the latents is taken to be {family}'s, which weights do not "
-                "show; set family if training differed."
-            )
-    planned = plan(base.config, _parts(reading, asked), where.name)
-    model = (
-        _of_family(family, reading, planned, asked)
-        if family
-        else _ordinary(reading, planned, asked)
-    )
-    tokens = {"bos_token": model.format.bos, "end_token": model.format.end}
-    settings = {**reading.settings, "family": family, **tokens, **model.settings}
-    assumed = " ".join([*reading.assumed, model.settings.get("assumed", "")]).strip()
-    return replace(model, settings={**settings, "assumed": assumed or None})
-
 # %% ../../nbs/03_models/55_checkpoints.ipynb #of-family
 def _build(planned: Plan, asked: _Request, where: Location) -> Any:
     dtype = asked.dtype or default_dtype(planned.sources, asked.device)
@@ -276,7 +273,9 @@ def _build(planned: Plan, asked: _Request, where: Location) -> Any:
 
 
 def _of_family(family: str, reading: _Reading, planned: Plan, asked: _Request) -> LatentModel:
-    contents, base, where = reading.contents, reading.base, reading.where
+    contents = reading.contents
+    base = reading.base
+    where = reading.where
     _check_arguments(asked, where, family)
     text, stop, most = wiring(family, contents, base, planned, where.name)
     step = stored_step(contents, base, where.name)
@@ -306,6 +305,39 @@ def _ordinary(reading: _Reading, planned: Plan, asked: _Request) -> LatentModel:
     how = Reasoning(asked.latent, asked.steps, asked.cue, asked.temperature, asked.template or {})
     return reasoner(lm, reading.base, how, _generation(reading))
 
+# %% ../../nbs/03_models/55_checkpoints.ipynb #foreign
+def _family(reading: _Reading, asked: _Request) -> str | None:
+    """The family that was named, or else the usual one. None is an ordinary language model."""
+    contents = reading.contents
+    named = asked.family or reading.preset.get("family")
+    if named:
+        return named
+    may_be_ordinary = contents.layout == "plain" and not contents.step
+    if may_be_ordinary and (asked.style or asked.latent is not None):
+        return None
+    usual = reading.preset.get("layout") or usual_family(contents, reading.base, reading.where.name)
+    if usual and not reading.preset:
+        reading.assumed.append(
+            f"The text around the latents is taken to be {usual}'s, which weights do not "
+            "show; set family if training differed."
+        )
+    return usual
+
+
+def _foreign(where: Location, asked: _Request) -> LatentModel:
+    """A checkpoint in any layout but scit's own."""
+    reading = _read(where, asked)
+    family = _family(reading, asked)
+    planned = plan(reading.base.config, _parts(reading, asked), where.name)
+    if family:
+        model = _of_family(family, reading, planned, asked)
+    else:
+        model = _ordinary(reading, planned, asked)
+    tokens = {"bos_token": model.format.bos, "end_token": model.format.end}
+    settings = {**reading.settings, "family": family, **tokens, **model.settings}
+    assumed = " ".join([*reading.assumed, model.settings.get("assumed", "")]).strip()
+    return replace(model, settings={**settings, "assumed": assumed or None})
+
 # %% ../../nbs/03_models/55_checkpoints.ipynb #opened
 def _from_checkpoint(model: str | Path, revision: str | None, asked: _Request) -> LatentModel:
     path = local_path(model)
@@ -320,16 +352,15 @@ def _from_checkpoint(model: str | Path, revision: str | None, asked: _Request) -
 
 # %% ../../nbs/03_models/55_checkpoints.ipynb #function
 def _from_function(name: str, revision: str | None, asked: _Request, move: bool) -> LatentModel:
-    fixed = "backbone", "lora_alpha", "style", "latent", "cue", "family", "template", "dtype"
-    asked.refuse(fixed, f"the function {name} builds its model")
+    """What the function `name` returns, with `move` on the device that was asked for."""
+    asked.refuse((*_WIRING, "dtype"), f"the function {name} builds its model")
     if revision:
         raise InputError(f"{name} is a function, and revision is for Hub ids; leave it out.")
     model = call_function(name)
     if move:
         model.lm.to(asked.device)
         model.projection.to(asked.device)
-    steps = model.steps if asked.steps is None else asked.steps
-    return replace(model, steps=steps, stop=model.stop if steps else None)
+    return _with_steps(model, asked)
 
 # %% ../../nbs/03_models/55_checkpoints.ipynb #memory
 @contextmanager
@@ -337,7 +368,7 @@ def _enough_memory(model: str | Path, asked: _Request) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not inspection.is_out_of_memory(error.__cause__ or error):
+        if not any(map(inspection.is_out_of_memory, (error, error.__cause__ or error))):
             raise
         halve = "" if asked.dtype in (torch.bfloat16, torch.float16) else "set dtype to bfloat16, "
         raise InputError(
@@ -414,11 +445,23 @@ def load(
         before_answer=bool(before_answer) or opened.before_answer,
         as_loaded=inspection.fingerprint(opened.lm, opened.projection),
     )
-    given: dict[str, Any] = {"model": model, "backbone": backbone, "steps": steps}
-    given |= {"loops": loops, "lora_alpha": lora_alpha}
-    given |= {"family": family, "latent": latent, "cue": cue, "stop": stop, "style": style}
-    given |= {"temperature": temperature, "template": dict(template) if template else None}
-    given |= {"before_answer": bool(before_answer) or None}
-    given |= {"noise_seed": noise_seed or None, "dtype": dtype, "revision": revision}
+    given: dict[str, Any] = {
+        "model": model,
+        "backbone": backbone,
+        "steps": steps,
+        "loops": loops,
+        "lora_alpha": lora_alpha,
+        "family": family,
+        "latent": latent,
+        "cue": cue,
+        "stop": stop,
+        "style": style,
+        "temperature": temperature,
+        "template": dict(template) if template else None,
+        "before_answer": bool(before_answer) or None,
+        "noise_seed": noise_seed or None,
+        "dtype": dtype,
+        "revision": revision,
+    }
     options = {name: value for name, value in given.items() if value is not None}
     return replace(opened, loaded_with={"options": options, "gave": opened.describe()})

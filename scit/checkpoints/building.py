@@ -149,17 +149,18 @@ def _locate_base(name: str | Path) -> Location:
 def _find_tokenizer(
     config: Any, beside: Location | None, homes: Sequence[Location | str]
 ) -> tuple[Any, str]:
-    tokenizer, failure = _read_tokenizer(beside, config) if beside else None, None
+    """The tokenizer beside the weights if its size fits, or else the first found; and where."""
+    tokenizer = _read_tokenizer(beside, config) if beside else None
     if beside and tokenizer is not None:
-        if (
-            0.99 * config.vocab_size <= len(tokenizer)
-            and tokenizer.vocab_size <= config.vocab_size + 3
-        ):
+        large_enough = len(tokenizer) >= 0.99 * config.vocab_size
+        if large_enough and tokenizer.vocab_size <= config.vocab_size + 3:
             return tokenizer, beside.name
+    failure = None
     for home in homes:
         try:
             where = _locate_base(home) if isinstance(home, str) else home
-            if (tokenizer := _read_tokenizer(where, config)) is not None:
+            tokenizer = _read_tokenizer(where, config)
+            if tokenizer is not None:
                 return tokenizer, where.name
         except InputError as error:
             failure = failure or error
@@ -169,12 +170,13 @@ def _find_tokenizer(
 
 # %% ../../nbs/03_models/45_building.ipynb #assemble
 def _assemble(name: str, config: Any, found: tuple[Any, str], known: Mapping[str, Any]) -> Base:
-    plain, bos, end = unpack_tokenizer(found[0], config)
-    if (end := known.get("end", end)) is None:
+    tokenizer, source = found
+    plain, bos, end = unpack_tokenizer(tokenizer, config)
+    bos = known.get("bos", bos)
+    end = known.get("end", end)
+    if end is None:
         raise InputError(f"{name} names no end token; set eos_token_id in its config.json.")
-    return Base(
-        name, config, plain, known.get("bos", bos), end, found[1], end_ids(config), found[0]
-    )
+    return Base(name, config, plain, bos, end, source, end_ids(config), tokenizer)
 
 # %% ../../nbs/03_models/45_building.ipynb #own
 _TESTED = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")  # need no rehearsal
@@ -194,10 +196,12 @@ def base_in(where: Location, beside: Location | None = None) -> Base | None:
 def named_base(backbone: str | Path, beside: Location) -> Base:
     """The base with this Hub id or folder, for the weights in `beside`."""
     name = full_name(str(backbone))
-    if not local_path(backbone) and (known := known_backbones().get(name)):
+    known = known_backbones().get(name)
+    if known and not local_path(backbone):
         config = make_config(known["config"], name)
         return _assemble(name, config, _find_tokenizer(config, beside, known["tokenizers"]), known)
-    if base := base_in(_locate_base(backbone), beside):
+    base = base_in(_locate_base(backbone), beside)
+    if base:
         return base
     raise InputError(f"The backbone {backbone} has no usable config.json; name another.")
 
@@ -257,7 +261,8 @@ def weights_of(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
 
 # %% ../../nbs/03_models/45_building.ipynb #renamer
 def _renamer(skeleton: Any) -> Callable[[str], str]:
-    rules, known = get_model_conversion_mapping(skeleton), skeleton.state_dict()
+    rules = get_model_conversion_mapping(skeleton)
+    known = skeleton.state_dict()
     renamings: Any = [rule for rule in rules if not isinstance(rule, WeightConverter)]
 
     def rename(name: str) -> str:
@@ -322,11 +327,13 @@ def _equal(one: Stored, other: Stored) -> bool:
 # %% ../../nbs/03_models/45_building.ipynb #plan
 def plan(config: Any, parts: Sequence[Tensors], where: str) -> Plan:
     """Where each weight of a backbone comes from."""
-    config, sources = copy.deepcopy(config), dict[str, Stored]()
+    config = copy.deepcopy(config)
+    sources: dict[str, Stored] = {}
     with torch.device("meta"):
         skeleton = empty_lm(copy.deepcopy(config), torch.float32)
     names = {module: f"{name}.weight" for name, module in skeleton.named_modules()}
-    table, head = names[skeleton.get_input_embeddings()], names[skeleton.get_output_embeddings()]
+    table = names[skeleton.get_input_embeddings()]
+    head = names[skeleton.get_output_embeddings()]
     tied = (table, head) if head not in weights_of(skeleton) else ()
     for part in parts:
         _lay(sources, part, skeleton, tied, where)
@@ -411,7 +418,8 @@ def build(planned: Plan, dtype: torch.dtype, device: torch.device, where: str) -
     _check_room(planned, dtype, device, where)
     with device:
         lm = empty_lm(planned.config, dtype).requires_grad_(False)
-    targets, spare = weights_of(lm), list(lm._keys_to_ignore_on_load_unexpected or ())
+    targets = weights_of(lm)
+    spare = list(lm._keys_to_ignore_on_load_unexpected or ())
     sources = {
         name: stored
         for name, stored in planned.sources.items()
@@ -419,7 +427,8 @@ def build(planned: Plan, dtype: torch.dtype, device: torch.device, where: str) -
     }
     converts = any(isinstance(rule, WeightConverter) for rule in get_model_conversion_mapping(lm))
     if converts and sources.keys() != targets.keys():
-        kind, lm, targets = type(lm), None, {}
+        kind = type(lm)
+        del lm, targets  # to make room
         return _converted(kind, planned, dtype, where).to(device).requires_grad_(False).eval()
     fill(targets, sources, where, planned.prefix)
     return lm

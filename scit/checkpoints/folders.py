@@ -142,7 +142,8 @@ def save(
     overwrite: bool = False,
 ) -> None:
     """Write a checkpoint. `lora` has an adapted model's alpha, and its backbone if public."""
-    about, tensors = _about(model, record or {}, lora or {}), _tensors(model, lora or {})
+    about = _about(model, record or {}, lora or {})
+    tensors = _tensors(model, lora or {})
     with replacing(
         Path(folder), "scit.json", remove=["tokenizer.json"], overwrite=overwrite
     ) as new:
@@ -183,7 +184,8 @@ def _step(about: Mapping[str, Any], width: int) -> Any:
 def _backbone(
     folder: Path, about: Mapping[str, Any], found: dict[str, Stored]
 ) -> tuple[Any, list[Tensors], Tokenizer]:
-    if not (adapter := about.get("adapter")):
+    adapter = about.get("adapter")
+    if not adapter:
         tokenizer = Tokenizer.from_buffer((folder / "tokenizer.json").read_bytes())
         return make_config(about["config"], folder), [Tensors(found)], tokenizer
     where, base = _public(adapter["backbone"], adapter.get("revision"))
@@ -200,7 +202,8 @@ def default_dtype(sources: Mapping[str, Any], device: torch.device) -> torch.dty
 
 # %% ../../nbs/03_models/52_folders.ipynb #model
 def _model(folder: Path, dtype: torch.dtype | None, device: torch.device) -> LatentModel:
-    about, where = read_about(folder), str(folder)
+    about = read_about(folder)
+    where = str(folder)
     found = unwrapped(Weights([folder / "model.safetensors"]), where)
     stepping = {name: found.pop(name) for name in list(found) if name.startswith("projection.")}
     config, parts, tokenizer = _backbone(folder, about, found)

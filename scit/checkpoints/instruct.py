@@ -22,7 +22,8 @@ from ..models.steps import OnToken, Soft, Written
 from ..models.text import END_THINK, THINK
 
 # %% ../../nbs/03_models/47_instruct.ipynb #render
-_TODAY, _DATE = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", date(2024, 7, 26)
+_TODAY = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+_DATE = date(2024, 7, 26)
 
 
 def _program(base: Base) -> str:
@@ -81,7 +82,8 @@ def chat_format(
     plain = Format((), (base.end,), base.end, bos=base.bos, suffix="\n", ends=tuple(sorted(ends)))
     if not _program(base):
         return plain
-    question, reply = "What is asked?", "This is replied"
+    question = "What is asked?"
+    reply = "This is replied"
     before, *after = _render(base, options, question).split(question)
     if len(after) != 1:
         raise InputError("The chat template must show a question once, unchanged; correct it.")
@@ -193,7 +195,8 @@ def reasoner(
     step = named_step(asked.latent, asked.temperature, generation)
     model = LatentModel(lm, base.tokenizer, text, 0, step)
     tag = end_of_thinking(base, text, asked.template)
-    cue, stops = CUE if asked.cue is None else asked.cue, text.stops
+    cue = CUE if asked.cue is None else asked.cue
+    stops = text.stops
     if tag is not None:
         cue = cue if END_THINK in cue else f"{END_THINK}\n\n{cue.lstrip()}"
         stops = (tag, *stops)

@@ -10,7 +10,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -21,11 +21,19 @@ from ..models.steps import Gaussian, OnToken, Pause, Soft, codi_projection
 from ..models.text import Encoder, Format, published_format
 
 # %% ../../nbs/03_models/50_published.ipynb #tables
-_LAYOUTS = {  # the backbone's name, the step's, and what only training needs
-    "codi": ("codi", "prj", "decoder|pj_in|pj_out|dynamic_cls"),
-    "coconut": ("base_causallm", "pause_embedding", "expainable_llm|embedding"),
-    "colar": ("llm", "latent_policy", "embedding"),
-    "plain": ("", "projector|lt_head", "$^"),
+class _Names(NamedTuple):
+    """What a layout calls its parts, as patterns."""
+
+    backbone: str
+    step: str
+    training: str  # what only training needs
+
+
+_LAYOUTS = {
+    "codi": _Names("codi", "prj", "decoder|pj_in|pj_out|dynamic_cls"),
+    "coconut": _Names("base_causallm", "pause_embedding", "expainable_llm|embedding"),
+    "colar": _Names("llm", "latent_policy", "embedding"),
+    "plain": _Names("", "projector|lt_head", "$^"),
 }
 _SPARE = (
     r"\.((?:attn|attention)\.(?:masked_)?bias|rotary_emb\.inv_freq)$"
@@ -47,6 +55,7 @@ class Contents:
 
     @property
     def rank(self) -> int | None:
+        """The commonest rank of its LoRA adapters, if it has any."""
         downs = [s for name, s in self.backbone.items() if re.search(r"\.lora_\w*A\b", name)]
         ranks = Counter(stored.shape[0] for stored in downs if stored.shape)
         return ranks.most_common(1)[0][0] if ranks else None
@@ -55,30 +64,27 @@ class Contents:
     def partial(self) -> bool:
         """Whether it holds adapters without the weights that they change."""
         layers = lora_layers(self.backbone)
-        return 2 * sum(f"{layer}.base_layer.weight" in self.backbone for layer in layers) < len(
-            layers
-        )
+        whole = [layer for layer in layers if f"{layer}.base_layer.weight" in self.backbone]
+        return 2 * len(whole) < len(layers)
 
     @property
     def shape(self) -> tuple[int, int, int] | None:
         """The embeddings' rows and width, and the depth, under GPT-2's or Llama's names."""
-        depths = {
-            m[1] for name in self.backbone if (m := re.search(r"\b(?:h|layers)\.(\d+)\.", name))
-        }
+        in_blocks = (re.search(r"\b(?:h|layers)\.(\d+)\.", name) for name in self.backbone)
+        depth = len({found[1] for found in in_blocks if found})
         for name, stored in self.backbone.items():
-            if (
-                re.search(r"\b(wte|embed_tokens|lm_head)\.(\w+\.)?weight$", name)
-                and stored.shape[1:]
-            ):
-                return stored.shape[0], stored.shape[1], len(depths)
+            is_table = re.search(r"\b(wte|embed_tokens|lm_head)\.(\w+\.)?weight$", name)
+            if is_table and len(stored.shape) > 1:
+                return stored.shape[0], stored.shape[1], depth
         return None
 
 # %% ../../nbs/03_models/50_published.ipynb #layout
 def _layout(names: Mapping[str, Stored]) -> tuple[str, str]:
     """The layout, and whatever a trainer's own module put before its names."""
-    for layout, (home, _, _) in _LAYOUTS.items():
+    for layout, parts in _LAYOUTS.items():
         for name in names:
-            if home and (found := re.match(rf"((?:\w+\.){{0,2}}?){home}\.", name)):
+            found = re.match(rf"((?:\w+\.){{0,2}}?){parts.backbone}\.", name)
+            if parts.backbone and found:
                 return layout, found[1]
     return "plain", ""
 
@@ -87,15 +93,25 @@ def survey(weights: Weights, where: str) -> Contents:
     """Sort a checkpoint's tensors into the backbone's, the step's and the ignored."""
     found = unwrapped(weights, where)
     layout, root = _layout(found)
-    home, steps, unused = _LAYOUTS[layout]
-    backbone, step, ignored, prefix, step_name = {}, {}, Counter[str](), "", None
-    start = rf"({home}\.)?(base_model\.model\.)?" if home else r"((\w+\.)?base_model\.model\.)?"
+    parts = _LAYOUTS[layout]
+    if parts.backbone:
+        start = rf"({parts.backbone}\.)?(base_model\.model\.)?"
+    else:
+        start = r"((\w+\.)?base_model\.model\.)?"
+    backbone: dict[str, Stored] = {}
+    step: dict[str, Stored] = {}
+    ignored = Counter[str]()
+    prefix = ""
+    step_name = None
     for name, stored in found.items():
         name = name.removeprefix(root)
-        if spare := re.match(rf"({unused})\.", name) or re.search(_SPARE, name):
+        spare = re.match(rf"({parts.training})\.", name) or re.search(_SPARE, name)
+        of_step = re.fullmatch(rf"({parts.step})(?:\.(.+))?", name)
+        if spare:
             ignored[spare[spare.lastindex or 0]] += 1
-        elif part := re.fullmatch(rf"({steps})(?:\.(.+))?", name):
-            step_name, step[part[2] or "vectors"] = part[1], stored
+        elif of_step:
+            step_name = of_step[1]
+            step[of_step[2] or "vectors"] = stored
         else:
             short = re.sub(f"^{start}", "", name)
             prefix = prefix or root + name.removesuffix(short)
@@ -117,7 +133,8 @@ def _scale(contents: Contents, base: Base, where: str) -> float:
     if contents.step_name == "lt_head":
         return getattr(base.config, "latent_embedding_std", 0.018)
     for name in (contents.notes.get("model_id") or "", base.name):
-        if scale := _COLAR_SCALES.get(name.rpartition("/")[2]):
+        scale = _COLAR_SCALES.get(name.rpartition("/")[2])
+        if scale:
             return scale
     raise InputError(
         f"CoLaR's scale for the base model of {where} is not known; "
@@ -127,7 +144,8 @@ def _scale(contents: Contents, base: Base, where: str) -> float:
 # %% ../../nbs/03_models/50_published.ipynb #step
 def stored_step(contents: Contents, base: Base, where: str) -> nn.Module | None:
     """The latent step that a checkpoint has weights for, in float32."""
-    width, kind = base.config.hidden_size, contents.step_name
+    width = base.config.hidden_size
+    kind = contents.step_name
     sources = {re.sub(r"^4\.", "ln.", name): stored for name, stored in contents.step.items()}
     first = sources.get("1.weight") or sources.get("fc.0.weight")
     inner = first.shape[0] if first and first.shape else width
@@ -162,7 +180,8 @@ class _Markers:
 
     def counted(self, style: str) -> Format:
         """CODI's or Coconut's format, on the three added rows."""
-        base, first = self.base, self.rows - 3
+        base = self.base
+        first = self.rows - 3
         words, all_words = (base.tokenizer.get_vocab_size(added) for added in (False, True))
         resized = base.config.vocab_size == self.rows and words <= first
         if not (resized or first in (base.config.vocab_size, all_words)):
@@ -174,6 +193,7 @@ class _Markers:
         return published_format(style, first, base.end, base.bos)
 
     def named(self, token: str) -> int:
+        """The id of a marker that the tokenizer knows."""
         found = self.base.tokenizer.token_to_id(token)
         if found is None or found >= self.rows:
             raise InputError(
@@ -183,6 +203,7 @@ class _Markers:
         return found
 
     def spelled(self, text: str) -> tuple[int, ...]:
+        """The ids of a marker that is ordinary text."""
         return tuple(Encoder(self.base.tokenizer, Format((), (), 0)).tokens(text))
 
 # %% ../../nbs/03_models/50_published.ipynb #codi
@@ -192,7 +213,8 @@ def _codi_eos(markers: _Markers) -> Format:
 
 
 def _cywinski(markers: _Markers, **wording: Any) -> Format:
-    base, closing = markers.base, (markers.named("<|eocot|>"),)
+    base = markers.base
+    closing = (markers.named("<|eocot|>"),)
     opening = (base.end, markers.named("<|bocot|>"))
     return Format(opening, closing, base.end, bos=base.bos, tidy=True, banned=closing, **wording)
 
@@ -250,11 +272,11 @@ def _latent_sft(markers: _Markers) -> Format:
 # %% ../../nbs/03_models/50_published.ipynb #families
 @dataclass(frozen=True)
 class Family:
-    """One that stops by itself takes at `most` so many latents, and draws its stop at `heat`."""
+    """A project's text around its latents, and how its thinking ends."""
 
     format: Callable[[_Markers], Format]
-    most: int | None = None
-    heat: float = 0
+    most: int | None = None  # the most latents, if it stops by itself
+    stop_temperature: float = 0
     step: Callable[[], nn.Module] = nn.Identity  # unless the checkpoint has weights for one
 
 
@@ -265,7 +287,7 @@ FAMILIES = {
     "cywinski-answer-only": Family(_answer_only),
     "coconut": Family(_coconut),
     "coconut-eos": Family(_coconut_eos),
-    "colar": Family(_colar, most=64, heat=1),
+    "colar": Family(_colar, most=64, stop_temperature=1),
     "tts-codi": Family(_tts_codi),
     "tts-colar": Family(lambda markers: _colar(markers, speed=2), most=64),
     "latent-sft": Family(_latent_sft, most=128, step=lambda: Soft(10, 1)),
@@ -293,11 +315,13 @@ def wiring(
     name: str, contents: Contents, base: Base, planned: Plan, where: str
 ) -> tuple[Format, OnToken | None, int | None]:
     """A family's format and stop for this checkpoint, and the most latents if it stops."""
-    table, family, saved = planned.sources[planned.table], FAMILIES[name], _generation(contents)
+    table = planned.sources[planned.table]
+    family = FAMILIES[name]
+    saved = _generation(contents)
     markers = _Markers(base, table.shape[0], table.name, where)
     speed = saved.get("compression_factor") if name == "colar" else None
     text = _colar(markers, speed) if speed else family.format(markers)
     if family.most is None:
         return text, None, None
-    stop = OnToken(text.closing[:1], saved.get("eol_temperature", family.heat))
+    stop = OnToken(text.closing[:1], saved.get("eol_temperature", family.stop_temperature))
     return text, stop, saved.get("max_n_latent_forward", family.most)

@@ -84,7 +84,8 @@ def _state(content: Any, path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]
         raise _not_tensors(path)
     loose = {key: t for key, t in content.items() if isinstance(t, Tensor)}
     beside = [key for key, t in loose.items() if t.is_floating_point() and t.numel() > 1]
-    if others := [key for key in (*tables, *beside) if keys[0] and key not in (keys[0], *_SPARE)]:
+    others = [key for key in (*tables, *beside) if key not in (keys[0], *_SPARE)]
+    if keys[0] and others:
         raise InputError(
             f"{path} keeps weights under both {keys[0]!r} and {others[0]!r}; save the state_dict "
             "of one module that holds them all, or build the model and call scit.wrap."
@@ -92,8 +93,16 @@ def _state(content: Any, path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]
     return dict(tables[keys[0]]), _plain(content.get("hyper_parameters")) or {}
 
 # %% ../../nbs/03_models/35_weights.ipynb #open
-def _open(path: Path) -> tuple[dict[str, Any], bool, dict[str, Any]]:
-    """A file's tensors, which can be sliced; whether it is mapped; and its trainer's settings."""
+@dataclass(frozen=True)
+class _OpenFile:
+    path: Path
+    tensors: dict[str, Any]  # each can be sliced
+    mapped: bool  # whether they are read from disk as they are used
+    notes: dict[str, Any]  # its trainer's settings
+
+
+def _open(path: Path) -> _OpenFile:
+    """A safetensors file or a torch pickle, whatever its name."""
     try:
         with path.open("rb") as file:
             start = file.read(32)
@@ -101,11 +110,13 @@ def _open(path: Path) -> tuple[dict[str, Any], bool, dict[str, Any]]:
             raise InputError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`.")
         if start[8:9] == b"{":
             handle = safe_open(path, "pt")
-            return {name: handle.get_slice(name) for name in handle.keys()}, True, {}
+            slices = {name: handle.get_slice(name) for name in handle.keys()}
+            return _OpenFile(path, slices, mapped=True, notes={})
         if not start.startswith((b"PK", b"\x80")):
             raise ValueError("neither safetensors nor a torch pickle")
-        tensors, notes = _state(_unpickle(path, mapped := start.startswith(b"PK")), path)
-        return tensors, mapped, notes
+        mapped = start.startswith(b"PK")  # a zip archive, as torch has written since 1.6
+        tensors, notes = _state(_unpickle(path, mapped), path)
+        return _OpenFile(path, tensors, mapped, notes)
     except InputError:
         raise
     except Exception as error:
@@ -119,24 +130,28 @@ class Weights:
     """The tensors in a checkpoint's files. `shapes` holds a valueless tensor for each name."""
 
     def __init__(self, paths: Sequence[Path], piece: int = 2**20) -> None:
-        self.shapes, self._homes = dict[str, Tensor](), dict[str, Path]()
+        self.shapes: dict[str, Tensor] = {}
+        self._homes: dict[str, Path] = {}
         for path in paths:
-            self._path, (self._tensors, self._mapped, self.notes) = path, _open(path)
-            for name, tensor in self._tensors.items():
+            self._file = _open(path)
+            self.notes = self._file.notes
+            for name, tensor in self._file.tensors.items():
                 if self._homes.setdefault(name, path) != path:
                     raise InputError(f"{path} repeats the tensor {name}; fetch the shards again.")
                 shape = tensor.shape if isinstance(tensor, Tensor) else tensor.get_shape()
                 self.shapes[name] = torch.empty(shape, device="meta")
         self._budget = max(2**24, sum(path.stat().st_size for path in paths) // 24)
-        self._piece, self._spent = piece, 0
+        self._piece = piece
+        self._spent = 0  # bytes read since the file was opened
 
     def read(self, name: str, rows: Any = ...) -> Tensor:
         """A float32 copy of some rows of a tensor."""
         path = self._homes[name]
-        if path != self._path or (self._mapped and self._spent > self._budget):
-            self._tensors.clear()
-            self._path, (self._tensors, self._mapped, _), self._spent = path, _open(path), 0
-        stored = self._tensors[name][rows].detach()
+        if path != self._file.path or (self._file.mapped and self._spent > self._budget):
+            self._file.tensors.clear()
+            self._file = _open(path)
+            self._spent = 0
+        stored = self._file.tensors[name][rows].detach()
         if not stored.is_floating_point():
             raise InputError(f"{path} stores {name} as {stored.dtype}; use unquantised weights.")
         self._spent += stored.nbytes
@@ -180,8 +195,10 @@ class Stored:
 
     def pieces(self) -> Iterator[tuple[Any, Tensor]]:
         """The finished tensor, as runs of rows."""
-        if lora := self.lora:
-            down, up = lora.down.read(), lora.scale * lora.up.read()
+        lora = self.lora
+        if lora:
+            down = lora.down.read()
+            up = lora.scale * lora.up.read()
             left, right = (down.T, up.T) if lora.transposed else (up, down)
         for rows, piece in self.weights.pieces(self.name):
             yield rows, piece.addmm_(left[rows], right) if lora else piece
@@ -225,7 +242,8 @@ _REMEDY = "merge it first (merge_and_unload in peft), or open it with peft and c
 
 def check_options(options: Mapping[str, Any], where: str, whole: bool) -> None:
     """Refuse an adapter that is more than LoRA. A `whole` file also holds the weights under it."""
-    if (kind := options.get("peft_type", "LORA")) != "LORA":
+    kind = options.get("peft_type", "LORA")
+    if kind != "LORA":
         raise InputError(f"{where} has the peft_type {kind!r}, and only LORA is merged; {_REMEDY}.")
     unhandled = [key for key, value in options.items() if value and key not in _HANDLED]
     start = options.get("init_lora_weights", True)
@@ -271,7 +289,7 @@ _VARIANTS = {
 
 def lora_layers(found: Mapping[str, Stored]) -> set[str]:
     """The layers that have either half of an adapter."""
-    return {half[1] for name in found if (half := _HALF.fullmatch(name))}
+    return {half[1] for half in map(_HALF.fullmatch, found) if half}
 
 # %% ../../nbs/03_models/35_weights.ipynb #pair
 def _pair(halves: Mapping[str, Stored], layer: str, options: Mapping[str, Any], where: str) -> Lora:
@@ -279,7 +297,8 @@ def _pair(halves: Mapping[str, Stored], layer: str, options: Mapping[str, Any], 
         if side not in halves:
             name = re.sub(f"(lora_(embedding_)?){other}", rf"\g<1>{side}", halves[other].name)
             raise InputError(f"{where} lacks the tensor {name}; fetch it again.")
-    down, up = halves["A"], halves["B"]
+    down = halves["A"]
+    up = halves["B"]
     if len(down.shape) != 2 or up.shape[1:] != down.shape[:1]:
         raise InputError(f"{where} has shapes for {down.name} and {up.name} that do not fit.")
     return Lora(down, up, _scale(options, layer, down.shape[0], where))
@@ -290,15 +309,19 @@ def split(
 ) -> Tensors:
     """Sort tensors under peft's names. `options` is the adapter's configuration."""
     tensors = Tensors(prefix=prefix, keeps_tie=bool(options.get("ensure_weight_tying")))
-    halves, adapters, layers = dict[str, dict[str, Stored]](), set[str](), lora_layers(found)
+    halves: dict[str, dict[str, Stored]] = {}  # by layer, and then by "A" or "B"
+    adapters: set[str] = set()
+    layers = lora_layers(found)
     copied = "|".join(map(re.escape, options.get("modules_to_save") or ()))
     for name, stored in found.items():
         for variant in (said for sign, said in _VARIANTS.items() if re.search(sign, name)):
             raise InputError(f"The adapter in {where} uses {variant} ({stored.name}); {_REMEDY}.")
-        if half := _HALF.fullmatch(name):
+        half = _HALF.fullmatch(name)
+        copy = _COPY.fullmatch(name)
+        if half:
             halves.setdefault(half[1], {})[half[3]] = stored
             adapters.add(half[4] or "default")
-        elif copy := _COPY.fullmatch(name):
+        elif copy:
             tensors.copies[copy[1] + copy[3]] = stored
             adapters.add(copy[2])
         elif ".base_layer." in name and name.partition(".base_layer.")[0] not in layers:

@@ -22,17 +22,21 @@ from ..models.steps import OnToken, StopRule
 
 # %% ../../nbs/03_models/60_wrapping.ipynb #unwrap
 def _backbone(lm: Any) -> Any:
-    while isinstance(lm, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(
-        lm, "_orig_mod"
-    ):
-        lm = lm._orig_mod if hasattr(lm, "_orig_mod") else lm.module
+    """The transformers model inside `lm`, in evaluation mode."""
+    if hasattr(lm, "_orig_mod"):  # torch.compile
+        return _backbone(lm._orig_mod)
+    if isinstance(lm, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _backbone(lm.module)
     if hasattr(lm, "get_base_model"):
         if lm.active_peft_config.is_prompt_learning:
             raise InputError("Prompt-tuning adapters are not supported; use LoRA or a full model.")
         lm = lm.get_base_model()
     head = lm.get_output_embeddings() if hasattr(lm, "get_output_embeddings") else None
     if head is None:
-        raise InputError(f"{type(lm).__name__} has no output layer; use AutoModelForCausalLM.")
+        raise InputError(
+            f"{type(lm).__name__} has no output layer; use AutoModelForCausalLM. If it is your "
+            "own wrapper, give the language model inside it, and its feedback as latent=."
+        )
     check_architecture(lm.config)
     return lm.eval()
 
@@ -42,10 +46,10 @@ Parse = Literal["last", "first", "after_hash"]
 
 
 def _ids(model: LatentModel, name: str, marker: Marker) -> tuple[int, ...]:
-    marker, rows = (
-        model.tokens(marker) if isinstance(marker, str) else marker,
-        model.lm.config.vocab_size,
-    )
+    """The ids of the marker that was given as the argument `name`."""
+    rows = model.lm.config.vocab_size
+    if isinstance(marker, str):
+        marker = model.tokens(marker)
     try:
         ids = tuple(torch.as_tensor(marker).flatten().tolist())
     except (TypeError, ValueError, RuntimeError) as error:
@@ -163,16 +167,20 @@ def wrap(
         feed_prefix = style != "scratchpad" and (closing is not None or bool(prefix))
     changes["feed_prefix"] = bool(feed_prefix)
     changes["opening"] = _ids(model, "opening", opening)
-    changes["closing"] = _ids(
-        model, "closing", model.format.closing if closing is None else closing
-    )
+    before_prefix = model.format.closing if closing is None else closing
+    changes["closing"] = _ids(model, "closing", before_prefix)
     changes["end"] = _single(model, "end", model.format.end if end is None else end)
     if bos is not True:
         changes["bos"] = None if bos is False or bos is None else _single(model, "bos", bos)
-    text, steps = replace(model.format, **changes), model.steps if steps is None else steps
+    text = replace(model.format, **changes)
+    steps = model.steps if steps is None else steps
     tokens = {"opening": list(text.opening), "closing": list(text.closing)}
     settings = {"layout": "wrapped", **model.settings, **tokens}
     settings |= {"bos_token": text.bos, "end_token": text.end}
+    if closing is not None and prefix is None:
+        settings["assumed"] = (
+            f"The answer is taken to follow {text.prefix!r}; set prefix if training differed."
+        )
     step = model.projection if projection is None else projection
     if stop is None and isinstance(model.stop, OnToken):
         tags = [token for token in model.stop.ids if token not in model.format.stops]

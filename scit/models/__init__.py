@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ..basics import InputError
 from .architectures import check_architecture, name_of
-from .backbones import Backbone
+from .backbones import Backbone, is_exact
 from .inspection import content_hash, fingerprint, modifications
 from .layouts import Layout, layout_of, with_loop_count
 from .steps import Moment, Pause, Soft, StopRule, Written, is_done, take_step, to_data
@@ -50,7 +50,12 @@ Earlier = Callable[[], Tensor]  # gives the latents fed so far, [..., batch, ste
 # %% ../../nbs/03_models/15_models.ipynb #model
 @dataclass(frozen=True, eq=False, repr=False)
 class LatentModel:
-    """A backbone, a tokenizer, and the wiring that makes them a latent reasoner."""
+    """A backbone, a tokenizer, and the wiring that makes them a latent reasoner.
+
+    Get one from `scit.load` or `scit.wrap`. It reads a question in its `format`, feeds back `steps`
+    latents that `projection` makes, or fewer if `stop` says so, and writes its answer.
+    `dataclasses.replace(model, steps=3)` gives a variant that shares the weights.
+    """
 
     lm: Any
     tokenizer: Tokenizer
@@ -81,14 +86,20 @@ class LatentModel:
     def __post_init__(self) -> None:
         _check(self)
         layout = layout_of(self.lm)
-        shape = {
-            name: getattr(layout, name) for name in ("heads", "width", "head_width", "context")
-        }
-        vars(self).update(shape, layout=layout, loops=layout.loops)
-        vars(self).update(layers=layout.blocks, calls=len(layout.calls))
+        vars(self).update(  # The class is frozen, so these cannot be assigned.
+            layout=layout,
+            layers=layout.blocks,
+            calls=len(layout.calls),
+            loops=layout.loops,
+            heads=layout.heads,
+            width=layout.width,
+            head_width=layout.head_width,
+            context=layout.context,
+        )
 
     @property
     def device(self) -> torch.device:
+        """Where the backbone's weights are."""
         return self.lm.device
 
     @property
@@ -166,12 +177,13 @@ class LatentModel:
     def _repr_html_(self) -> str:
         return _table(self.describe())
 
-# %% ../../nbs/03_models/15_models.ipynb #check-steps
+# %% ../../nbs/03_models/15_models.ipynb #check
 def check_steps(steps: object) -> None:
+    """Refuse a count of latents that no model can take."""
     if type(steps) is not int or not 0 <= steps <= MAX_STEPS:
         raise InputError(f"steps is {steps!r}; use a whole number from 0 to {MAX_STEPS}.")
 
-# %% ../../nbs/03_models/15_models.ipynb #check
+
 def _check(model: LatentModel) -> None:
     check_architecture(model.lm.config)
     check_steps(model.steps)
@@ -200,6 +212,7 @@ def _moment(
     logits: Head | None,
     earlier: Earlier | None,
 ) -> Moment:
+    """What a step may look at, with the leading axes of `hidden` laid end to end."""
     lm = model.lm
     copies = hidden.shape[:-2].numel()
     return Moment(
@@ -227,6 +240,7 @@ def _think(
     logits: Head | None,
     earlier: Earlier | None,
 ) -> Tensor:
+    """`LatentModel.think`. `step` is one number, or one for each problem."""
     steps = [step] if isinstance(step, int) else step.flatten().tolist()
     if len(set(steps)) == 1:
         at = _moment(model, hidden, steps[0], questions, logits, earlier)
@@ -259,12 +273,13 @@ def check_step(model: LatentModel, question: str, logits: Head | None = None) ->
         return
     draws = torch.randn(2, 12, model.width, generator=torch.Generator().manual_seed(0))
     before, hidden = draws.to(model.lm.dtype).to(model.device)
-    questions, again = [question] * 8, [8, 9, 10, 11, 3, 2, 1, 0]
+    questions = [question] * 8
+    again = [8, 9, 10, 11, 3, 2, 1, 0]  # four other rows, and then the first four reversed
     fed = model.think(before[:8], 1, questions, logits)[:, None]
     latent, done = model.think_or_stop(hidden[:8], fed, questions, logits)
     other, other_done = model.think_or_stop(hidden[again], fed.flip(0), questions, logits)
     error = (latent[:4].float() - other.flip(0)[:4].float()).norm()
-    tolerance = 1e-4 if model.lm.dtype == torch.float32 else 2e-2
+    tolerance = 1e-4 if is_exact(model.lm.get_input_embeddings().weight) else 2e-2
     faults = {
         "latent step": error > tolerance * latent[:4].float().norm(),
         "stopping rule": (done[:4] != other_done.flip(0)[:4]).any(),
@@ -325,8 +340,11 @@ def _describe(model: LatentModel) -> dict[str, Any]:
 
 # %% ../../nbs/03_models/15_models.ipynb #table
 def _table(described: Mapping[str, Any]) -> str:
-    cells = ((html.escape(k.replace("_", " ")), html.escape(str(v))) for k, v in described.items())
-    rows = (f'<tr><th>{k}</th><td style="text-align:left">{v}</td></tr>' for k, v in cells)
+    rows = []
+    for key, value in described.items():
+        name = html.escape(key.replace("_", " "))
+        shown = html.escape(str(value))
+        rows.append(f'<tr><th>{name}</th><td style="text-align:left">{shown}</td></tr>')
     return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(rows)}</table>'
 
 # %% ../../nbs/03_models/15_models.ipynb #with-loops

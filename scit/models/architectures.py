@@ -159,7 +159,8 @@ def _shrunk(values: Mapping[str, Any], config: Any) -> dict[str, Any]:
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
     """Hold back transformers' own bars and notes."""
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    level = logging.get_verbosity()
+    bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from ..basics import InputError, NotApplicable
-from .architectures import OTHER_MODEL, heads_in, name_of, window_of
+from .architectures import OTHER_MODEL, Heads, heads_in, name_of, window_of
 from .inspection import free_memory, modifications
 from scit.models.kernels import (
     FusedStack,
@@ -46,7 +46,8 @@ def causal_bias(queries: int, keys: int, window: int | None, device: torch.devic
 
 def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, rule: Rule) -> Tensor:
     """Attention for [batch, head, token, channel], with an additive bias; None is causal."""
-    count, group = q.shape[2], q.shape[1] // k.shape[1]
+    count = q.shape[2]
+    group = q.shape[1] // k.shape[1]  # query heads for each K/V head
     if bias is None and (rule.cap or (rule.window or count) < count):
         bias = causal_bias(count, count, rule.window, q.device)
     if not rule.cap:
@@ -60,20 +61,31 @@ def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, rule: Rule) 
     return (scores + bias).softmax(-1).to(v.dtype) @ v.repeat_interleave(group, 1)
 
 # %% ../../nbs/03_models/10_backbones.ipynb #borrowed
+class _Change(NamedTuple):
+    """An entry to set in a dictionary, such as an object's `vars`."""
+
+    table: dict[str, Any]
+    name: str
+    value: Any
+
+
+_ABSENT = object()
+
+
 @contextmanager
-def _borrowed(changes: Sequence[tuple[dict[str, Any], str, Any]]) -> Iterator[None]:
-    """Set entries of dictionaries, and afterwards put back what was there."""
-    before = [(table, name, name in table, table.get(name)) for table, name, _ in changes]
+def _borrowed(changes: Sequence[_Change]) -> Iterator[None]:
+    """Make the changes, and afterwards put back what was there."""
+    before = [table.get(name, _ABSENT) for table, name, _ in changes]
     for table, name, value in changes:
         table[name] = value
     try:
         yield
     finally:
-        for table, name, present, value in reversed(before):
-            if present:
-                table[name] = value
-            else:
+        for (table, name, _), old in zip(reversed(changes), reversed(before), strict=True):
+            if old is _ABSENT:
                 del table[name]
+            else:
+                table[name] = old
 
 # %% ../../nbs/03_models/10_backbones.ipynb #tapped
 @contextmanager
@@ -103,6 +115,7 @@ def tapped(
         yield
 
 # %% ../../nbs/03_models/10_backbones.ipynb #attention
+_EXTRAS = ("s_aux", "position_bias", "alibi", "head_mask")
 _ATTEND: ContextVar[Callable[[Tensor, Tensor, Tensor, Rule], Tensor]] = ContextVar("attend")
 
 
@@ -121,17 +134,22 @@ def _attention(
     return _ATTEND.get()(q, k, v, rule).unflatten(-1, (q.shape[2], -1)), None
 
 
-_EXTRAS = ("s_aux", "position_bias", "alibi", "head_mask")
 AttentionInterface.register("scit", _attention)
+
+# %% ../../nbs/03_models/10_backbones.ipynb #alone
+def _alone(layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+    """Attention in which each token sees only itself."""
+    return v.repeat_interleave(q.shape[2] // v.shape[2], 2).flatten(2)
 
 # %% ../../nbs/03_models/10_backbones.ipynb #filled
 def _filled_out(route: Route, layout: Layout) -> Route:
     """A route that hands every layer's heads on in the layout's shape."""
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
-        width, copies = q.shape[-1], layout.heads // k.shape[2]
+        width = q.shape[-1]
+        copies = layout.heads // k.shape[2]
         q, k, v = (F.pad(part, (0, layout.head_width - width)) for part in (q, k, v))
-        k, v = k.repeat_interleave(copies, 2), v.repeat_interleave(copies, 2)
+        k, v = (part.repeat_interleave(copies, 2) for part in (k, v))
         read = route.attend(layer, q, k, v, rule).unflatten(-1, (-1, layout.head_width))
         return read[..., :width].flatten(2)
 
@@ -171,7 +189,8 @@ class _TokenFinder:
 
     @torch.no_grad()
     def __init__(self, embed: Any, otherwise: int) -> None:
-        self.embed, self.otherwise = embed, otherwise
+        self.embed = embed
+        self.otherwise = otherwise
         device = embed.weight.device
         self.factors = torch.tensor(
             np.random.default_rng(0).integers(2**28, size=32), device=device
@@ -194,21 +213,25 @@ class _Pass:
     """Follows one forward of a model, and does what the route asks at each layer."""
 
     def __init__(self, stack: "OwnStack", route: Route) -> None:
-        self.stack, self.route = stack, route
-        self.layer = -1
+        self.stack = stack
+        self.route = route
+        self.layer = -1  # the one that was entered last
         self.attended: list[int] = []
 
     def enter(self, layer: int, x: Tensor) -> Tensor:
-        route, self.layer = self.route, layer
+        """The stream that a layer gets: carried between loops, tapped, and forked."""
+        self.layer = layer
+        route = self.route
         if route.carry and layer in self.stack.loop_at:
             x = route.carry(self.stack.loop_at[layer], 0, x)
         x = route.tap(layer, x) if route.tap else x
         return pick(x, route.forks[layer]) if layer < len(route.forks) else x
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+        """The route's attention for the present layer."""
         if self.layer in self.attended or not 0 <= self.layer < len(self.stack.windows):
             raise self.miscounted(self.layer, "more than once")
-        if k.shape != v.shape or k.shape[2:] not in self.stack.shapes:
+        if k.shape != v.shape or Heads(*k.shape[2:]) not in self.stack.shapes:
             raise InputError(
                 f"Layer {self.layer}'s keys and values lack the shape that the configuration of "
                 f"this {name_of(self.stack.base.config)} model gives; {OTHER_MODEL}"
@@ -223,6 +246,7 @@ class _Pass:
         return self.route.carry(loop, 1, x) if loop and self.route.carry else x
 
     def miscounted(self, layer: int, how_often: str) -> InputError:
+        """The refusal of a layer that does not attend exactly once."""
         return InputError(
             f"Layer {layer} of this {name_of(self.stack.base.config)} model calls the attention "
             f"interface {how_often}, and scit needs it once. Attend through transformers' "
@@ -235,7 +259,8 @@ class OwnStack:
 
     def __init__(self, base: Any, layout: Layout) -> None:
         config = base.config
-        self.base, self.layout = base, layout
+        self.base = base
+        self.layout = layout
         self.blocks = blocks_of(base, layout.looped)
         if len(self.blocks) < layout.blocks:
             raise InputError(
@@ -244,7 +269,7 @@ class OwnStack:
             )
         configs = {id(m.config): m.config for m in base.modules() if hasattr(m, "config")}
         self.changes = [
-            (vars(c), "_attn_implementation_internal", "scit") for c in configs.values()
+            _Change(vars(own), "_attn_implementation_internal", "scit") for own in configs.values()
         ]
         by_call = config.num_hidden_layers == len(layout.calls)  # if a block is listed again
         places = range(len(layout.calls)) if by_call else (call.block for call in layout.calls)
@@ -257,15 +282,20 @@ class OwnStack:
     def __call__(self, x: Tensor, positions: Tensor, route: Route) -> Tensor:
         if self.forks_at_once and any(route.forks):
             x, route = _forked_at_once(x, route)
-        one = _Pass(self, _filled_out(route, self.layout) if len(self.shapes) > 1 else route)
+        if len(self.shapes) > 1:
+            route = _filled_out(route, self.layout)
+        calls = len(self.layout.calls)
+        follower = _Pass(self, route)
         with ExitStack() as context:
-            context.callback(_ATTEND.reset, _ATTEND.set(one.attend))
-            context.enter_context(tapped(self.blocks, len(self.windows), one.enter))
+            context.callback(_ATTEND.reset, _ATTEND.set(follower.attend))
+            context.enter_context(tapped(self.blocks, calls, follower.enter))
             if route.carry and name_of(self.base.config) == "hrm_text":
-                context.enter_context(self.base.H_module.register_forward_hook(one.carry_second))
+                high = self.base.H_module
+                context.enter_context(high.register_forward_hook(follower.carry_second))
             out = self._forward(x, positions)
-        for layer in sorted({*range(len(self.windows))} - {*one.attended}):
-            raise one.miscounted(layer, "0 times")
+        silent = set(range(calls)) - set(follower.attended)
+        if silent:
+            raise follower.miscounted(min(silent), "0 times")
         return out if route.keep is None else out.index_select(1, route.keep)
 
     @cached_property
@@ -290,21 +320,18 @@ class OwnStack:
 
     def leave(self, x: Tensor) -> Tensor:
         """The final hidden states, had the last block given `x` [..., width]."""
-        flat, usual = x.reshape(1, -1, x.shape[-1]), self._block_output
+        flat = x.reshape(1, -1, x.shape[-1])
+        usual = self._block_output
 
         def stream(*args: Any, **kwargs: Any) -> Any:
             return flat if isinstance(usual, Tensor) else (flat, *usual[1:])
 
         with ExitStack() as context:
-            context.enter_context(_borrowed([(vars(b), "forward", stream) for b in self.blocks]))
+            skipped = [_Change(vars(block), "forward", stream) for block in self.blocks]
+            context.enter_context(_borrowed(skipped))
             for block in self.blocks:  # after any hook of the user's, which `x` has been through
                 context.enter_context(block.register_forward_hook(stream))
             return self._forward(flat, flat.new_zeros(flat.shape[1], dtype=torch.long)).view_as(x)
-
-# %% ../../nbs/03_models/10_backbones.ipynb #alone
-def _alone(layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
-    """Attention in which each token sees only itself."""
-    return v.repeat_interleave(q.shape[2] // v.shape[2], 2).flatten(2)
 
 # %% ../../nbs/03_models/10_backbones.ipynb #own-head
 class _Finished(nn.Module):
@@ -321,9 +348,9 @@ class _Finished(nn.Module):
         return None  # no cache, no attention weights
 
 
-def _own_logits(lm: Any, changes: list[Any], hidden: Tensor) -> Tensor:
+def _own_logits(lm: Any, changes: list[_Change], hidden: Tensor) -> Tensor:
     flat = hidden.reshape(1, -1, hidden.shape[-1]).to(lm.get_input_embeddings().weight.dtype)
-    with _borrowed([*changes, (lm._modules, lm.base_model_prefix, _Finished())]):
+    with _borrowed([*changes, _Change(lm._modules, lm.base_model_prefix, _Finished())]):
         return lm(inputs_embeds=flat).logits.float().reshape(*hidden.shape[:-1], -1)
 
 # %% ../../nbs/03_models/10_backbones.ipynb #pieces
@@ -346,11 +373,14 @@ def _vocabulary(head: Any, frozen: bool, pack: bool) -> list[Callable[[Tensor], 
 
 # %% ../../nbs/03_models/10_backbones.ipynb #rotation
 class _Rotation(NamedTuple):
+    """How a layer's keys turn with their position. Call it to move keys `shift` places on."""
+
     speed: Tensor  # each channel's angle per position, signed
     partner: Tensor  # the channel that it turns with
 
     def __call__(self, keys: Tensor, shift: int | Tensor) -> Tensor:
-        angle, exact = shift * self.speed, keys.float()
+        angle = shift * self.speed
+        exact = keys.float()
         return (exact * angle.cos() + exact[..., self.partner] * angle.sin()).to(keys.dtype)
 
 
@@ -362,9 +392,12 @@ def _rotations(tables: Iterable[Tensor], width: int, device: torch.device) -> It
     for table, halves, sign in product(fitting, (True, False), (1, -1)):
         used = channels[: 2 * len(table)]
         first, second = used.view(2, -1) if halves else used.view(-1, 2).T
-        speed, partner = torch.zeros(width, device=device), channels.clone()
-        speed[first], speed[second] = -sign * table, sign * table
-        partner[first], partner[second] = second, first
+        speed = torch.zeros(width, device=device)
+        partner = channels.clone()
+        speed[first] = -sign * table
+        speed[second] = sign * table
+        partner[first] = second
+        partner[second] = first
         yield _Rotation(speed, partner)
 
 # %% ../../nbs/03_models/10_backbones.ipynb #rounding
@@ -379,9 +412,11 @@ def is_exact(weight: Tensor) -> bool:
 
 # %% ../../nbs/03_models/10_backbones.ipynb #measure
 @torch.no_grad()
-def _measure_rotations(backbone: "Backbone") -> list[_Rotation | None]:
-    tables = [t for name, t in backbone.base.named_buffers() if name.endswith("inv_freq")]
-    tolerance = 1e-3 if is_exact(backbone.embed.weight) else 0.02
+def _measure_rotations(base: Any, run: Callable[..., Tensor]) -> list[_Rotation | None]:
+    """Each layer's rotation, or None where no scheme fits. Empty if keys move as they are."""
+    embed = base.get_input_embeddings()
+    tables = [table for name, table in base.named_buffers() if name.endswith("inv_freq")]
+    tolerance = 1e-3 if is_exact(embed.weight) else 0.02
     found: list[_Rotation | None] = []
     same_values: list[bool] = []
 
@@ -395,20 +430,26 @@ def _measure_rotations(backbone: "Backbone") -> list[_Rotation | None]:
         same_values.append(bool((values[0] - values[1]).norm() <= 1e-3 * values[1].norm()))
         return _alone(layer, q, k, v, rule)
 
-    device = backbone.embed.weight.device
-    x = backbone.embed(torch.full((1, 2), 11 % len(backbone.embed.weight), device=device))
-    backbone.run(x, torch.tensor([0, 7], device=device), Route(note))
+    device = embed.weight.device
+    x = embed(torch.full((1, 2), 11 % len(embed.weight), device=device))
+    run(x, torch.tensor([0, 7], device=device), Route(note))
     return found if tables or all(same_values) else []
 
 # %% ../../nbs/03_models/10_backbones.ipynb #backbone
 class Backbone:
-    """A transformers causal LM whose attention is the caller's."""
+    """A transformers causal LM whose attention is the caller's.
+
+    A `frozen` one takes no gradients for its weights. `fuse=False` runs even a stock GPT-2 through
+    its own blocks.
+    """
 
     def __init__(self, lm: Any, frozen: bool = True, fuse: bool = True) -> None:
         self.layout = layout_of(lm)
-        self.lm = lm = lm.get_base_model() if hasattr(lm, "get_base_model") else lm
-        self.base, self.embed, self.frozen = lm.base_model, lm.get_input_embeddings(), frozen
-        size = sum(weight.nbytes for weight in lm.parameters()) if frozen else 0
+        self.lm = lm.get_base_model() if hasattr(lm, "get_base_model") else lm
+        self.base = self.lm.base_model
+        self.embed = self.lm.get_input_embeddings()
+        self.frozen = frozen
+        size = sum(weight.nbytes for weight in self.lm.parameters()) if frozen else 0
         self.pack = frozen and size < min(free_memory(torch.device("cpu")) / 3, 2**32)
         self.fused = fuse and not self.layout.looped and can_fuse(self.base)
         self.stack: FusedStack | OwnStack
@@ -418,9 +459,12 @@ class Backbone:
             self.stack = OwnStack(self.base, self.layout)
         self._kernels = self._faster(adapters(self.base) if self.fused else [self.base])
 
-    def _faster(self, modules: Sequence[nn.Module]) -> list[Any]:
-        plain = (m for module in modules for m in module.modules() if is_plain(m))
-        return [(vars(m), "forward", dense(m, self.frozen, self.pack)) for m in plain]
+    def _faster(self, modules: Sequence[nn.Module]) -> list[_Change]:
+        """The changes that put the plain linear layers inside `modules` on our kernels."""
+        plain = (layer for module in modules for layer in module.modules() if is_plain(layer))
+        return [
+            _Change(vars(layer), "forward", dense(layer, self.frozen, self.pack)) for layer in plain
+        ]
 
     def run(self, x: Tensor, positions: Tensor, route: Route) -> Tensor:
         """Final hidden states for inputs [row, token, width] at `positions` [token]."""
@@ -430,10 +474,12 @@ class Backbone:
     @cached_property
     def plain_head(self) -> bool:
         """Whether the logits are one linear layer of the hidden state."""
-        head, names = self.lm.get_output_embeddings(), ("logit", "output_multiplier")
-        scaled = any(v and word in k for k, v in vars(self.lm.config).items() for word in names)
-        changed = scaled or any(modifications(self.lm, recurse=False))
-        return is_plain(head) and len(list(self.lm.children())) == 2 and not changed
+        settings = [name for name, value in vars(self.lm.config).items() if value]
+        if any("logit" in name or "output_multiplier" in name for name in settings):
+            return False
+        if any(modifications(self.lm, recurse=False)) or len(list(self.lm.children())) != 2:
+            return False
+        return is_plain(self.lm.get_output_embeddings())
 
     @cached_property
     def vocabulary(self) -> list[Callable[[Tensor], Tensor]]:
@@ -450,13 +496,16 @@ class Backbone:
     @cached_property
     def turns(self) -> list[_Rotation | None]:
         """Each layer's rotation, if the model has any. First ask for it outside a pass."""
-        return [] if self.base.config.model_type == "gpt2" else _measure_rotations(self)
+        if self.base.config.model_type == "gpt2":
+            return []
+        return _measure_rotations(self.base, self.run)
 
     def move(self, layer: int, keys: Tensor, shift: int | Tensor) -> Tensor:
         """A layer's keys as they would be if written `shift` positions later."""
         if not self.turns or (isinstance(shift, int) and not shift):
             return keys
-        if turn := self.turns[layer]:
+        turn = self.turns[layer]
+        if turn:
             return turn(keys, shift)
         raise NotApplicable(
             f"Layer {layer} of this model writes positions into its keys in an unknown way, "

@@ -56,7 +56,8 @@ def _attend_after(cache: dict[int, list[Tensor]], two_way: bool) -> Callable[...
         )
         if layer in cache:
             keys, values = (part.repeat(rows, 1, 1, 1) for part in cache[layer])
-            k, v = torch.cat([keys, k], 2), torch.cat([values, v], 2)
+            k = torch.cat([keys, k], 2)
+            v = torch.cat([values, v], 2)
         bias = causal_bias(q.shape[2], k.shape[2], rule.window, q.device)
         if two_way and layer not in cache:
             bias.zero_()
@@ -68,7 +69,9 @@ def _attend_after(cache: dict[int, list[Tensor]], two_way: bool) -> Callable[...
 
 # %% ../../nbs/03_models/11_checking.ipynb #our-scores
 def _our_scores(backbone: Backbone, length: int, tap: Callable[[int, Tensor], Tensor]) -> Tensor:
-    ids, cut = _probe(backbone.lm, length), length // 2
+    """The log-probabilities of `own_scores`, by our two passes. `tap` sees the streams of both."""
+    ids = _probe(backbone.lm, length)
+    cut = length // 2
     positions = torch.arange(length, device=ids.device).expand(2, -1)
     attend = _attend_after({}, backbone.layout.two_way)
     prompts = backbone.embed(ids[:, :cut].reshape(1, -1))
@@ -79,9 +82,11 @@ def _our_scores(backbone: Backbone, length: int, tap: Callable[[int, Tensor], Te
     calls = len(backbone.layout.calls)
     forks = [[0, 1, 0, 1] if layer == calls // 2 else None for layer in range(calls)]
     backwards = torch.arange(len(rest), device=ids.device).flip(0)
-    late = backbone.run(rows, positions[:, cut:].flatten(), Route(attend, forks, backwards, tap))
+    route = Route(attend, forks=forks, keep=backwards, tap=tap)
+    late = backbone.run(rows, positions[:, cut:].flatten(), route)
 
-    hidden = torch.cat([early[0].unflatten(0, (2, -1)), late[-1].flip(0).unflatten(0, (2, -1))], 1)
+    halves = early[0], late[-1].flip(0)
+    hidden = torch.cat([half.unflatten(0, (2, -1)) for half in halves], 1)
     return backbone.logits(hidden).log_softmax(-1)
 
 # %% ../../nbs/03_models/11_checking.ipynb #disagreement
@@ -104,10 +109,12 @@ def _disagreement(backbone: Backbone, length: int) -> str | None:
     with tapped(blocks_of(backbone.base, layout.looped), len(layout.calls), note_own):
         theirs = own_scores(backbone.lm, length)
     exact = is_exact(backbone.embed.weight)
-    tolerance, finite = (1e-3 if exact else 0.25), theirs.isfinite() & ours.isfinite()
+    tolerance = 1e-3 if exact else 0.25
+    finite = theirs.isfinite() & ours.isfinite()
     errors = (ours - theirs).where(finite, 0).abs().mean(-1)
     error = errors.max() if exact else errors.mean()
-    if not error > tolerance * theirs.where(finite, 0).std(-1).mean() + 1e-4:
+    spread = theirs.where(finite, 0).std(-1).mean()
+    if not error > tolerance * spread + 1e-4:
         return None
     for layer, stream in own.items():
         apart = (stream - torch.cat(halves[layer], 1)).norm(dim=-1)
@@ -117,6 +124,7 @@ def _disagreement(backbone: Backbone, length: int) -> str | None:
 
 # %% ../../nbs/03_models/11_checking.ipynb #compared
 def _compared(lm: Any, length: int) -> Backbone:
+    """The fastest backbone that agrees with the model on a probe of this length."""
     for fuse in (True, False):
         backbone = Backbone(lm, fuse=fuse)
         try:
@@ -126,7 +134,8 @@ def _compared(lm: Any, length: int) -> Backbone:
         except Exception as error:  # the model's own code may raise anything
             if is_out_of_memory(error):
                 raise
-            where = f"with the error {str(error).partition(chr(10))[0]!r}"
+            first_line = str(error).partition("\n")[0]
+            where = f"with the error {first_line!r}"
         if not where:
             return backbone
         if not backbone.fused:
@@ -150,23 +159,31 @@ def rehearse(config: Any) -> None:
     check_architecture(config)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InputError(f"This {name_of(config)} model is no causal language model; use one.")
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     small = miniature(config)
     if small is not None:
         _compared(small, 16)
-    elif not MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._can_set_attn_implementation():
+    elif not model_class._can_set_attn_implementation():
         raise InputError(
             f"This {name_of(config)} model does not use transformers' attention interface, "
             f"which is not supported; {OTHER_MODEL}"
         )
 
 # %% ../../nbs/03_models/11_checking.ipynb #checked
+_LONGEST = 48  # tokens in a probe
+
+
 def checked_backbone(lm: Any) -> Backbone:
     """A frozen backbone that gives the model's own scores, or an error that says why not."""
     check_placement(lm)
-    layout, modified = layout_of(lm), any(modifications(lm))
+    layout = layout_of(lm)
+    modified = any(modifications(lm))
     window = max(window_of(lm.config, block) or 0 for block in range(layout.blocks))
-    length = max(48 if modified else 8, window + 4 if window <= 44 else 0)
-    weak = window > 44 or not is_exact(lm.get_input_embeddings().weight)
+    past_window = window + 4
+    length = _LONGEST if modified else 8
+    if past_window <= _LONGEST:
+        length = max(length, past_window)
+    weak = past_window > _LONGEST or not is_exact(lm.get_input_embeddings().weight)
     if weak and not modified:
         rehearse(lm.config)
     return _compared(lm, min(length, layout.context))

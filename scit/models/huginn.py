@@ -58,7 +58,8 @@ def _first_states(count: int, width: int, seed: int, device: torch.device) -> Te
 # %% ../../nbs/03_models/18_huginn.ipynb #attention
 def _turned(x: Tensor, angles: Tensor) -> Tensor:
     even, odd = x.float().unflatten(-1, (-1, 2)).unbind(-1)
-    cos, sin = angles.cos(), angles.sin()
+    cos = angles.cos()
+    sin = angles.sin()
     return torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2).to(x.dtype)
 
 
@@ -67,7 +68,8 @@ class _Attention(nn.Module):
 
     def __init__(self, config: HuginnConfig) -> None:
         super().__init__()
-        self.config, width = config, config.n_embd
+        self.config = config
+        width = config.n_embd
         self.Wqkv = nn.Linear(width, 3 * width, bias=False)
         self.proj = nn.Linear(width, width, bias=False)
         if config.qk_bias:
@@ -76,7 +78,8 @@ class _Attention(nn.Module):
     def forward(self, x: Tensor, angles: Tensor) -> Tensor:
         q, k, v = self.Wqkv(x).unflatten(-1, (3, self.config.n_heads, -1)).unbind(2)
         if self.config.qk_bias:
-            q, k = q + self.qk_bias[0], k + self.qk_bias[1]
+            q = q + self.qk_bias[0]
+            k = k + self.qk_bias[1]
         q, k, v = (part.transpose(1, 2) for part in (_turned(q, angles), _turned(k, angles), v))
         attend = ALL_ATTENTION_FUNCTIONS[self.config._attn_implementation]
         return self.proj(attend(self, q, k, v, None)[0].flatten(2))
@@ -87,7 +90,8 @@ class HuginnBlock(nn.Module):
 
     def __init__(self, config: HuginnConfig) -> None:
         super().__init__()
-        width, inner = config.n_embd, config.intermediate_size
+        width = config.n_embd
+        inner = config.intermediate_size
         self.attn = _Attention(config)
         self.mlp = nn.Module()
         self.mlp.fc = nn.Linear(width, 2 * inner, bias=False)
@@ -118,7 +122,9 @@ class HuginnModel(_Pretrained):
 
     def __init__(self, config: HuginnConfig) -> None:
         super().__init__(config)
-        width, before, after = config.n_embd, config.n_layers_in_prelude, config.n_layers_in_coda
+        width = config.n_embd
+        before = config.n_layers_in_prelude
+        after = config.n_layers_in_coda
         blocks = [HuginnBlock(config) for _ in range(config.n_layers)]
         self.wte = nn.Embedding(config.vocab_size, width)
         self.prelude = nn.ModuleList(blocks[:before])

@@ -184,7 +184,8 @@ def _code_contents(code: Any) -> tuple[Any, list[Any]]:
 def _module_contents(model: nn.Module) -> list[Any]:
     parts: list[Any] = [_configuration(model), *_tensors(model)]
     for module in model.modules():
-        kind, hooks = type(module), {**module._forward_pre_hooks, **module._forward_hooks}
+        kind = type(module)
+        hooks = {**module._forward_pre_hooks, **module._forward_hooks}
         parts += [kind, kind.forward, vars(module).get("forward")]
         parts += [_settings(module, every=_is_users(kind)), *map(hooks.get, _hooks(module))]
         parts += [len(module._forward_pre_hooks)]
@@ -236,7 +237,8 @@ def _contents(value: Any) -> tuple[Any, list[Any]]:
 # %% ../../nbs/03_models/06_inspection.ipynb #content-hash
 def content_hash(*values: Any) -> str:
     """A hash of models, functions or objects that is the same in every process."""
-    digest, seen = hashlib.sha256(), dict[int, tuple[int, Any]]()
+    digest = hashlib.sha256()
+    seen: dict[int, tuple[int, Any]] = {}
     waiting = deque((value, 0) for value in (*values, *_shared_hooks().values()))
     while waiting:
         value, depth = waiting.popleft()
@@ -272,9 +274,13 @@ def _left_in_groups(membership: str, root: Path) -> Iterator[int]:
     for line in membership.splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:  # version 2
-            top, limit, used = root, "memory.max", "anon"
+            top = root
+            limit = "memory.max"
+            used = "anon"
         elif "memory" in controllers.split(","):
-            top, limit, used = root / controllers, "memory.limit_in_bytes", "total_rss"
+            top = root / controllers
+            limit = "memory.limit_in_bytes"
+            used = "total_rss"
         else:
             continue
         own = Path(path.lstrip("/"))

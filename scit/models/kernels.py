@@ -24,7 +24,8 @@ from .inspection import modifications
 def onednn_works() -> bool:
     """Whether this PyTorch has the oneDNN operators, and they compute what we expect."""
     weight = torch.arange(128.0, dtype=torch.float32, device="cpu").view(8, 16).sin()
-    x, bias = weight[:4].cos(), weight[:, 0].contiguous()
+    x = weight[:4].cos()
+    bias = weight[:, 0].contiguous()
     y = F.linear(x, weight, bias)
     try:
         kernel = torch.ops.mkldnn._linear_pointwise
@@ -64,7 +65,8 @@ class _Linear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         for_x, for_weight, for_bias = ctx.needs_input_grad
         to_x = _product(gradient, weight.T) if for_x else None
-        rows, to_weight = gradient.reshape(-1, len(weight)).contiguous(), None
+        rows = gradient.reshape(-1, len(weight)).contiguous()
+        to_weight = None
         if for_weight:
             x = x.reshape(len(rows), -1).contiguous()
             narrow = x.shape[1] < rows.shape[1]
@@ -89,9 +91,8 @@ def _emulated(dtype: torch.dtype) -> bool:
 
 def _ordinary(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.is_cpu and x.dtype == weight.dtype and _emulated(x.dtype):
-        return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(
-            x.dtype
-        )
+        wide_bias = None if bias is None else bias.float()
+        return F.linear(x.float(), weight.float(), wide_bias).to(x.dtype)
     return F.linear(x, weight, bias)
 
 # %% ../../nbs/03_models/08_kernels.ipynb #activations
@@ -123,25 +124,33 @@ class PackedLinear:
         activation: str | None = None,
         pack: bool = True,
     ) -> None:
-        self.weight, self.bias = weight.detach(), None if bias is None else bias.detach()
-        self.activation, self.pack = activation, pack
-        self._stored, self._rows = self.weight, 0
+        self.weight = weight.detach()
+        self.bias = None if bias is None else bias.detach()
+        self.activation = activation
+        self.pack = pack
+        self._stored = self.weight  # in the layout that is read
+        self._rows = 0  # multiplied so far; a small call counts as 64
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if not _suits(x, self.weight):
             y = ACTIVATIONS[self.activation](_ordinary(x, self.weight, self.bias))
             return y if residual is None else y + residual
-        before, self._rows = self._rows, self._rows + max(x.shape[:-1].numel(), 64)
-        if self.pack and before < 2048 <= self._rows:
-            self._stored = torch.ops.mkldnn._reorder_linear_weight(self._stored, 256)
-        elif self.pack and before < 128 <= self._rows:
-            self._stored = self.weight.contiguous()
+        if self.pack:
+            self._repack_when_it_pays(x.shape[:-1].numel())
         if residual is not None and self.activation is None:
             return torch.ops.mkldnn._linear_pointwise.binary(
                 x, residual, self._stored, self.bias, "add"
             )
         y = _activate(_product(x, self._stored, self.bias), self.activation)
         return y if residual is None else y + residual
+
+    def _repack_when_it_pays(self, rows: int) -> None:
+        before = self._rows
+        self._rows += max(rows, 64)
+        if before < 2048 <= self._rows:
+            self._stored = torch.ops.mkldnn._reorder_linear_weight(self._stored, 256)
+        elif before < 128 <= self._rows:
+            self._stored = self.weight.contiguous()
 
 # %% ../../nbs/03_models/08_kernels.ipynb #through
 class _Through(torch.autograd.Function):
@@ -157,7 +166,8 @@ class _Through(torch.autograd.Function):
 
 def frozen_linear(weight: Tensor, bias: Tensor | None, pack: bool) -> Callable[[Tensor], Tensor]:
     """`F.linear` with a fixed weight, which passes gradients to its input alone."""
-    there, back = PackedLinear(weight, bias, pack=pack), PackedLinear(weight.T, pack=pack)
+    there = PackedLinear(weight, bias, pack=pack)
+    back = PackedLinear(weight.T, pack=pack)
     return lambda x: _Through.apply(x, there, back)
 
 # %% ../../nbs/03_models/08_kernels.ipynb #pass
@@ -203,7 +213,8 @@ def dense(
     module: Any, frozen: bool, pack: bool, activation: str | None = None
 ) -> Callable[..., Tensor]:
     """`module`, then the activation, as a function of its input and an optional residual."""
-    if plain := is_plain(module):
+    plain = is_plain(module)
+    if plain:
         weight = module.weight.T if type(module) is Conv1D else module.weight
         if frozen:
             return PackedLinear(weight, module.bias, activation, pack)
@@ -225,7 +236,8 @@ _FUSABLE = {
 class _GPT2Block:
     def __init__(self, block: Any, frozen: bool, pack: bool) -> None:
         activation = _FUSABLE.get(type(block.mlp.act).__name__)
-        self.block, self.rule = block, Rule(block.attn.scaling)
+        self.block = block
+        self.rule = Rule(block.attn.scaling)
         self.activation = ACTIVATIONS[None] if activation else block.mlp.act
         self.qkv = dense(block.attn.c_attn, frozen, pack)
         self.out = dense(block.attn.c_proj, frozen, pack)
@@ -254,7 +266,8 @@ class FusedStack:
     """All blocks of a model that `can_fuse`, and its final norm."""
 
     def __init__(self, base: Any, frozen: bool, pack: bool) -> None:
-        self.base, self.blocks = base, [_GPT2Block(block, frozen, pack) for block in base.h]
+        self.base = base
+        self.blocks = [_GPT2Block(block, frozen, pack) for block in base.h]
 
     def __call__(self, x: Tensor, positions: Tensor, route: Route) -> Tensor:
         x = x + self.base.wpe(positions)
@@ -265,7 +278,8 @@ class FusedStack:
                 x, q, k, v = (pick(part, route.forks[layer]) for part in (x, q, k, v))
             attended = route.attend(layer, q, k, v, block.rule)
             if block is self.blocks[-1] and route.keep is not None:
-                x, attended = x.index_select(1, route.keep), attended.index_select(1, route.keep)
+                x = x.index_select(1, route.keep)
+                attended = attended.index_select(1, route.keep)
             x = _mix_in_pieces(block, x, attended)
         x = route.tap(len(self.blocks), x) if route.tap else x
         return self.leave(x)

@@ -34,7 +34,7 @@ class OuroBlock(llama.LlamaDecoderLayer):
         self.input_layernorm_2 = llama.LlamaRMSNorm(*sizes)
         self.post_attention_layernorm_2 = llama.LlamaRMSNorm(*sizes)
 
-    def forward(self, x: Tensor, **given: Any) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, **given: Any) -> Tensor:
         attended = self.self_attn(self.input_layernorm(x), **given)[0]
         x = x + self.input_layernorm_2(attended)
         return x + self.post_attention_layernorm_2(self.mlp(self.post_attention_layernorm(x)))
@@ -65,15 +65,16 @@ class OuroModel(llama.LlamaPreTrainedModel):
         inputs_embeds: Tensor | None = None,
         **unused: Any,
     ) -> BaseModelOutputWithPast:
-        x = embedded = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         if position_ids is None:
             position_ids = torch.arange(x.shape[1], device=x.device)[None]
         mask = create_causal_mask(self.config, x, attention_mask, None)
         if self.config.learnt_positions:
-            x = embedded = x + self.embed_positions(position_ids)
+            x = x + self.embed_positions(position_ids)
             turns = x.new_ones(1, 1, 1), x.new_zeros(1, 1, 1)  # the cosine and sine of no turn
         else:
             turns = self.rotary_emb(x, position_ids)
+        embedded = x
         for loop in range(self.config.total_ut_steps):
             if loop and self.config.inject:
                 x = x + embedded
@@ -92,7 +93,7 @@ class OuroForCausalLM(LlamaForCausalLM):
     def __init__(self, config: OuroConfig) -> None:
         config.use_cache = False
         llama.LlamaPreTrainedModel.__init__(self, config)
-        self.model = OuroModel(config)  # type: ignore[assignment]
+        self.model = OuroModel(config)
         self.vocab_size = config.vocab_size
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()

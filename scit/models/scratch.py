@@ -50,6 +50,7 @@ def word_tokenizer(texts: Iterable[str], largest_number: int = 99) -> Tokenizer:
 
 # %% ../../nbs/03_models/20_scratch.ipynb #waves
 def _waves(count: int, width: int) -> torch.Tensor:
+    """Sines and cosines of the numbers below `count`, [number, width]."""
     periods = torch.logspace(1.2, max(count, 8).bit_length() + 1.5, width // 2, base=2)
     angles = 2 * torch.pi * torch.arange(count)[:, None] / periods
     return torch.cat([angles.sin(), angles.cos()], 1)
@@ -57,6 +58,7 @@ def _waves(count: int, width: int) -> torch.Tensor:
 # %% ../../nbs/03_models/20_scratch.ipynb #start
 @torch.no_grad()
 def _start(lm: Any, numbers: int, start: str) -> None:
+    """Draw a model's starting weights, in place. Its first `numbers` tokens are numbers."""
     table = lm.get_input_embeddings().weight
     waves = _waves(numbers, table.shape[1])
     if start == "large":
@@ -64,7 +66,7 @@ def _start(lm: Any, numbers: int, start: str) -> None:
             if isinstance(module, torch.nn.Embedding):
                 module.weight.normal_(std=0.3)
             elif isinstance(module, torch.nn.Linear | Conv1D):
-                inputs = module.weight.shape[isinstance(module, torch.nn.Linear)]
+                inputs = module.nx if isinstance(module, Conv1D) else module.in_features
                 module.weight.uniform_(-(inputs**-0.5), inputs**-0.5)
         table[:numbers] = waves * 2**0.5  # a root mean square of 1
     lm.get_output_embeddings().weight[:numbers] = waves / 10
@@ -109,17 +111,15 @@ def scratch_model(
     else:
         config = {"intermediate_size": 3 * width, "num_key_value_heads": heads} | config
         config = {"head_dim": width // heads} | config
-    config = {
-        "bos_token_id": None,
-        "eos_token_id": end,
-        "tie_word_embeddings": start == "small",
-    } | config
+    tokens = {"bos_token_id": None, "eos_token_id": end, "tie_word_embeddings": start == "small"}
+    config = tokens | config
     lm = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **shape, **config))
     _start(lm, largest_number + 1, start)
-    text = Format(
-        (opening,), (closing,), end, prefix, parse="last" if style == "codi" else "after_hash"
-    )
-    projection = (
-        codi_projection(width) if style == "codi" and (steps or not loops) else torch.nn.Identity()
-    )
+    if style == "coconut":
+        text = Format((opening,), (closing,), end, prefix, parse="after_hash")
+    else:
+        text = Format((opening,), (closing,), end, prefix)
+    only_loops = loops and not steps
+    projected = style == "codi" and not only_loops
+    projection = codi_projection(width) if projected else torch.nn.Identity()
     return LatentModel(lm.eval(), tokenizer, text, steps, projection, name="scratch")

@@ -105,7 +105,8 @@ class Pause(Step):
 
     def __init__(self, width: int, count: int = 1) -> None:
         super().__init__()
-        self.width, self.count = width, count
+        self.width = width
+        self.count = count
         self.vectors = nn.Parameter(0.02 * torch.randn(count, width))
 
     def forward(self, hidden: Tensor, at: Moment) -> Tensor:
@@ -119,7 +120,8 @@ class Soft(Step):
         super().__init__()
         if type(top) is not int or top < 1 or not 0 < temperature < math.inf:
             raise InputError("Soft tokens need a whole `top` from 1, and a temperature above 0.")
-        self.top, self.temperature = top, temperature
+        self.top = top
+        self.temperature = temperature
 
     def forward(self, hidden: Tensor, at: Moment) -> Tensor:
         logits, ids = at.logits.topk(min(self.top, at.logits.shape[-1]))
@@ -142,7 +144,9 @@ class Written(Step):
         if type(top_k) is not int or top_k < 0 or not 0 < top_p <= 1 or not 0 <= min_p <= 1:
             raise InputError("Sampling needs a whole top_k from 0, and top_p and min_p up to 1.")
         self.temperature = temperature
-        self.top_k, self.top_p, self.min_p = top_k, top_p, min_p
+        self.top_k = top_k
+        self.top_p = top_p
+        self.min_p = min_p
 
     def forward(self, hidden: Tensor, at: Moment) -> Tensor:
         return at.embed(at.token if at.writer is self else self.choose(at))
@@ -171,7 +175,10 @@ class Gaussian(Step):
 
     def __init__(self, width: int, inner: int, scale: float = 1, temperature: float = 1) -> None:
         super().__init__()
-        self.width, self.inner, self.scale, self.temperature = width, inner, scale, temperature
+        self.width = width
+        self.inner = inner
+        self.scale = scale
+        self.temperature = temperature
         layers = nn.Linear(width, inner), nn.GELU(), nn.Linear(inner, inner), nn.LayerNorm(inner)
         self.fc = nn.Sequential(*layers)
         self.mean = nn.Linear(inner, width)
@@ -184,13 +191,13 @@ class Gaussian(Step):
         deviation = self.log_std(features).exp() * self.temperature
         return (self.mean(features) + deviation * at.normal(self.width)) * self.scale
 
-# %% ../../nbs/03_models/12_steps.ipynb #generators
+# %% ../../nbs/03_models/12_steps.ipynb #repeatable
 def _generators(hidden: Tensor) -> list[Any]:
     """The modules that hold torch's own generators for this tensor's device."""
     accelerated = not hidden.is_cpu and torch.accelerator.is_available()
     return [torch.random, *([torch.get_device_module()] if accelerated else [])]
 
-# %% ../../nbs/03_models/12_steps.ipynb #repeatable
+
 def _repeatably(call: Callable[[Moment, slice], Tensor], at: Moment, purpose: str) -> Tensor:
     """`call` on all rows, with any use of torch's own generators seeded row by row."""
     states = {module: module.get_rng_state() for module in _generators(at.hidden)}

@@ -180,7 +180,8 @@ def _blocks(tape: Tape, counts: NDArray[Any]) -> tuple[list[_Block], Tensor, NDA
     ends = tape.lengths + counts
     firsts = np.cumsum(counts) - counts
     work = np.ceil(ends * np.maximum(counts, 8) / 32).astype(int)  # in prompt tokens' worth
-    blocks, queries = list[_Block](), list[int]()
+    blocks: list[_Block] = []
+    queries: list[int] = []
     homes = np.zeros(counts.sum(), int)
     for members in (counts == 1, counts > 1):
         for rows, _ in bands(model, (work * members).tolist()):
@@ -273,11 +274,8 @@ class Thinking:
     def reread(self, row: int, position: int = 0) -> None:
         """Take a row back to this position of its prompt."""
         ids = self.model.prompt_ids(self.questions[row])[position:]
-        self.put(
-            row,
-            position,
-            self.tape.backbone.embed(torch.tensor([ids], device=self.model.device))[0],
-        )
+        embedded = self.tape.backbone.embed(torch.tensor(ids, device=self.model.device))
+        self.put(row, position, embedded)
         self.tape.lengths[row] = position
 
     def take(self, rows: NDArray[Any]) -> None:
@@ -346,7 +344,8 @@ def _ready(thinking: Thinking) -> NDArray[Any]:
 # %% ../../nbs/03_models/26_tapes.ipynb #think
 def _think(thinking: Thinking, rows: NDArray[Any], hidden: Tensor) -> None:
     """Make the next latent of those rows that need one, from their final hidden states."""
-    model, backbone = thinking.model, thinking.tape.backbone
+    model = thinking.model
+    backbone = thinking.tape.backbone
     waiting = np.flatnonzero(~thinking.known[rows, thinking.tape.lengths[rows]])
     rows = rows[waiting]
     hidden = hidden[torch.as_tensor(waiting, device=hidden.device)]
@@ -362,7 +361,8 @@ def _think(thinking: Thinking, rows: NDArray[Any], hidden: Tensor) -> None:
 
     for step, ask in sorted(set(zip(steps.tolist(), asks.tolist(), strict=True))):
         chosen = np.flatnonzero((steps == step) & (asks == ask))
-        members, group = torch.as_tensor(chosen, device=hidden.device), rows[chosen]
+        members = torch.as_tensor(chosen, device=hidden.device)
+        group = rows[chosen]
         own = hidden[members]
         questions = [thinking.questions[row] for row in group] if thinking.questions else []
         logits = partial(head, members, own)

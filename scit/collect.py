@@ -26,7 +26,8 @@ from .grid.tables import CAPTIONS, cell_tables, result_tables
 from .questions.verdicts import Changes, changed
 from .results import REPORT, SCORES, refusal
 from .results.comparison import MAX_COMPARED, Comparison, Given, Named, side_by_side
-from .results.pages import MAX_PAGE_ROWS, Section, figure_files, page_files, write_files
+from .results.figures import figure_files
+from .results.pages import MAX_PAGE_ROWS, Section, page_files, write_files
 from .study.gate import Thresholds
 from .study.style import Exhibit
 from .table_files import format_table, latex_for_page, read_parquet, with_intervals

@@ -138,12 +138,11 @@ def paired_permutation(
 # %% ../nbs/01_base/10_stats.ipynb #holm
 def holm(p_values: ArrayLike) -> NDArray[np.float64]:
     """Holm-adjusted p-values, in the order given."""
-    from statsmodels.stats.multitest import multipletests
-
     adjusted = np.array(p_values, float)
-    run = ~np.isnan(adjusted)
-    if run.any():
-        adjusted[run] = multipletests(adjusted[run], method="holm")[1]
+    count = np.count_nonzero(~np.isnan(adjusted))
+    smallest_first = np.argsort(adjusted)[:count]  # NaN sorts last.
+    scaled = adjusted[smallest_first] * np.arange(count, 0, -1)
+    adjusted[smallest_first] = np.maximum.accumulate(scaled).clip(max=1)
     return adjusted
 
 # %% ../nbs/01_base/10_stats.ipynb #gram-cka

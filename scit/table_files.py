@@ -24,11 +24,11 @@ import pyarrow.parquet as pq
 
 from .basics import InputError, atomic
 
-# %% ../nbs/09_results/20_table_files.ipynb #as-json
+# %% ../nbs/09_results/20_table_files.ipynb #as-text
 def _as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=lambda array: array.tolist())
 
-# %% ../nbs/09_results/20_table_files.ipynb #as-text
+
 def as_text(value: Any) -> str:
     """One value of a table, for people to read."""
     if isinstance(value, float):
@@ -91,7 +91,8 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 def _lines(table: pd.DataFrame, escape: Callable[[str], str]) -> tuple[list[Any], list[bool]]:
     """The header and the rows as escaped text, and which columns hold numbers."""
     clean = lru_cache(None)(lambda text: escape(_CONTROL.sub(" ", text)))
-    columns, numeric = [], [kind.kind in "iuf" for kind in table.dtypes]
+    numeric = [kind.kind in "iuf" for kind in table.dtypes]
+    columns = []
     for (name, column), number in zip(table.items(), numeric, strict=True):
         texts = map(as_text, column.tolist())
         columns.append([clean(str(name)), *(texts if number else map(clean, texts))])
@@ -143,8 +144,11 @@ def _folded(text: str, width: int, compact: bool = True) -> tuple[list[str], int
         return [latex_text(line) for line in lines], max(map(len, lines), default=0)
     value, ends = (found[part].replace("-", "$-$") for part in (1, 2))
     dagger = r"\rlap{$^\dagger$}" if found[3] else ""
-    lines, small = [value + dagger, rf"{{\scriptsize {ends}}}"], math.ceil(0.75 * len(found[2]))
-    return (lines, small) if compact else ([" ".join(lines)], small + len(found[1]) + 1)
+    lines = [value + dagger, rf"{{\scriptsize {ends}}}"]
+    interval_width = math.ceil(0.75 * len(found[2]))
+    if compact:
+        return lines, interval_width
+    return [" ".join(lines)], interval_width + len(found[1]) + 1
 
 
 def _blocks(widths: Sequence[int]) -> list[list[int]]:
@@ -177,7 +181,8 @@ def latex_for_page(
     The rows in `rules` get a line above them. Text is folded at `fold` characters. Unless
     `compact`, an interval stands beside its estimate.
     """
-    columns, widths = [], []
+    columns = []
+    widths = []
     for name, column in with_intervals(table).items():
         cells = [_folded(as_text(value), fold, compact) for value in column.tolist()]
         room = max([12, *(width for _, width in cells)])

@@ -91,8 +91,8 @@ def test_a_grid_of_explanations_fills_each_questions_table(told, saved, tmp_path
     make_grid(tmp_path, [({"seed": 0}, fill)])
     assert "updates%3D20/report.html" in collect(tmp_path, jsonl=True).read_text()
     tables = gather(tmp_path).tables
-    for name in ("explain", "usage", "routes", "carrier_split", "trace", "ledger"):
+    for name in ("explain", "usage", "route_calls", "carrier_split", "trace", "ledger"):
         assert list(tables[name]["updates"]) == [10, 20], name
-    assert set(tables["routes"]["call"]) == {told[0].routes.line()["call"]}
+    assert set(tables["route_calls"]["call"]) == {told[0].routes.line()["call"]}
     assert set(tables["rates"]["kind"]) == set(PARTS) and "usage_replacements" in tables
     assert set(pd.read_json(tmp_path / "rows.jsonl", lines=True)["question"]) == set(PARTS)

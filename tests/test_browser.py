@@ -1,9 +1,12 @@
 """The reports in a real browser: the pairs, the links, and the widths of a phone and a laptop."""
 
+import base64
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote, urlparse
+from xml.etree import ElementTree
 
 import pytest
 
@@ -30,7 +33,9 @@ def natural():
 def pages(natural, tmp_path_factory):
     """A grid with long labels, its cell with a no-call, and a page of each other kind."""
     out = tmp_path_factory.mktemp("pages")
-    account = scit.save_result(scit.explain(scit.load("tiny-chain"), n=24), out / "explain")
+    told = scit.explain(scit.load("tiny-chain"), n=24)
+    account = scit.save_result(told, out / "explain")
+    fewer = replace(told, trace=None, about=told.about | {"task": "chain[depth=2]"})
     axes = {"model": "a/long/path/to/some/checkpoint-2000" + ATTACK, "task": "balls[holdout=0.5]"}
     folder = out / "grid" / "cells"
     cells = [Cell("carrier", axes | {"seed": i}, {}, {}, f"{i}", folder / f"{i}") for i in (0, 1)]
@@ -43,8 +48,9 @@ def pages(natural, tmp_path_factory):
         "grid": collect(out / "grid"),
         "no call": folder / "0" / "report.html",
         "notebook": out / "grid" / "notebooks" / "0.html",
-        "stored": scit.save_result(scit.read_result(FIXTURES / "result-v1"), out / "stored"),
         "comparison": scit.compare([natural, FIXTURES / "format-2" / "solved"]).save(out / "two"),
+        "accounts": scit.compare([told, fewer], ["first", "second" + ATTACK]).save(out / "both"),
+        "full": scit.save_result(scit.read_result(FIXTURES / "full-v1"), out / "full"),
         "explain": account,
         **{part: account.parent / part / "report.html" for part in ("usage", "routes", "trace")},
     }
@@ -112,7 +118,7 @@ def test_every_link_leads_somewhere(tab, pages):
             assert link.scheme == "file" and Path(unquote(link.path)).is_file(), link
             assert not link.fragment or unquote(link.fragment) in anchors, link
         for figure in tab.locator(".exhibit:has(img)").all():
-            offered = {words[:3] for words in figure.locator("a").all_inner_texts()}
+            offered = {words[:3] for words in figure.locator("a").all_text_contents()}
             assert "PDF" in offered and ("CSV" in offered or not figure.locator("table").count())
 
 
@@ -129,18 +135,22 @@ def test_a_grid_leads_to_its_cell_and_back(tab, pages):
     assert tab.inner_text("h1") == "The carrier" and tab.locator(".output img").count()
 
 
-def test_back_returns_to_the_same_misses(tab, pages):
+WIDTHS = pytest.mark.parametrize(("width", "height"), [(390, 844), (1280, 800)])
+
+
+@WIDTHS
+def test_back_returns_to_the_same_misses(tab, pages, width, height):
+    tab.set_viewport_size({"width": width, "height": height})
     tab.goto(pages["no call"].as_uri())
     tab.select_option("#outcome", "no")
     tab.click("#next")
     position = tab.inner_text("#position")
-    tab.goto(pages["stored"].as_uri())
+    tab.goto(pages["full"].as_uri())
     tab.go_back()
     assert (tab.input_value("#outcome"), tab.inner_text("#position")) == ("no", position)
     assert tab.locator(".example:visible tr.chosen").get_attribute("data-hit") == "no"
 
 
-WIDTHS = pytest.mark.parametrize(("width", "height"), [(390, 844), (1280, 800)])
 HIDDEN = """selector => [...document.querySelectorAll(selector)].filter(one => {
     const box = one.getBoundingClientRect();
     const frame = one.closest('.picture, .scroll, .output, main');
@@ -181,12 +191,15 @@ def test_a_table_that_becomes_cards_names_each_value(tab, pages):
 @WIDTHS
 def test_opening_the_numbers_leaves_their_figure_in_place(tab, pages, width, height):
     tab.set_viewport_size({"width": width, "height": height})
-    tab.goto(pages["stored"].as_uri())
-    for exhibit in tab.locator(".gallery .exhibit:has(.numbers)").all():
+    tab.goto(pages["full"].as_uri())
+    columns = set()
+    for exhibit in tab.locator("#evidence .exhibit:has(.numbers)").all():
         exhibit.locator(".numbers summary").scroll_into_view_if_needed()
         before = exhibit.locator("img").bounding_box()
         exhibit.locator(".numbers summary").click()
         assert exhibit.locator("img").bounding_box() == before
+        columns.add(before["x"])
+    assert len(columns) == (2 if width > 900 else 1)
 
 
 @WIDTHS
@@ -198,3 +211,89 @@ def test_the_chosen_patch_is_in_view_with_its_controls(tab, pages, width, height
     row = tab.locator(".picked tbody tr")
     assert last.inner_text().startswith(row.locator("td").first.inner_text())
     assert 0 < row.bounding_box()["y"] < height - row.bounding_box()["height"]
+
+
+CLIPPED = """sources => sources.flatMap(source => {
+    const bytes = Uint8Array.from(atob(source.src.split(",")[1]), sign => sign.charCodeAt(0));
+    const text = new TextDecoder().decode(bytes).replace(/<style[^]*?<\\/style>/, "");
+    const svg = new DOMParser().parseFromString(text, "image/svg+xml").documentElement;
+    document.body.append(svg);
+    const frame = svg.getBoundingClientRect();
+    const outside = [...svg.querySelectorAll("text")].filter(label => {
+        const box = label.getBoundingClientRect();
+        return box.left < frame.left - 3 || box.right > frame.right + 3;
+    });
+    svg.remove();
+    return outside.map(label => `${source.alt}: ${label.textContent}`);
+})"""
+
+
+def test_no_label_runs_off_its_figure(tab, pages):
+    clipped = []
+    for name in pages.keys() - {"notebook", "grid", "accounts"}:  # Those have hostile names.
+        tab.goto(pages[name].as_uri())
+        clipped += tab.eval_on_selector_all(".picture img", CLIPPED)
+    assert not clipped
+
+
+def labels_of(figure):
+    """The text in an exhibit's picture."""
+    svg = base64.b64decode(figure.locator("img").get_attribute("src").partition(",")[2])
+    return " ".join(" ".join(ElementTree.fromstring(svg).itertext()).split())
+
+
+@WIDTHS
+def test_an_explanation_opens_with_its_account(tab, pages, width, height):
+    tab.set_viewport_size({"width": width, "height": height})
+    tab.goto(pages["explain"].as_uri())
+    lead = tab.locator(".first .lead")
+    box = lead.bounding_box()
+    assert box["y"] + box["height"] < height
+    parts = ["Usage", "Routes", "Verdict", "Trace"]
+    assert lead.locator("nav a").all_inner_texts() == parts
+    tops = [part.bounding_box()["y"] for part in tab.locator(".part").all()]
+    assert tab.locator(".part .lead > .quiet").all_inner_texts() == parts and tops == sorted(tops)
+    assert "v1 from start, op1" in tab.inner_text(".legend") and "h:" in tab.inner_text(".words")
+
+    latex = (pages["explain"].parent / "explain.tex").read_text()
+    shown = tab.locator("#paper tbody td:last-child").all_inner_texts()
+    rates = re.findall(r"& (\d\.\d\d) \{\\scriptsize (\[.*?\])", latex)
+    assert len(rates) > 12 and [" ".join(text.split()) for text in shown if text] == [
+        " ".join(rate) for rate in rates
+    ]
+
+
+@WIDTHS
+def test_compared_accounts_show_each_answer_above_its_rates(tab, pages, width, height):
+    tab.set_viewport_size({"width": width, "height": height})
+    tab.goto(pages["accounts"].as_uri())
+    names = [text.strip() for text in tab.locator("#table td:first-child").all_inner_texts()]
+    order = ["Usage", "Accuracy", "Routes", "op4 via latents", "Verdict", "Latent cache", "Trace"]
+    assert [name for name in names if name in order] == order
+    assert tab.locator("#table td", has_text="does not apply").is_visible()
+    assert "feedback:" in tab.inner_text(".words")
+
+
+def test_a_comparison_shows_the_rate_that_kept_a_call_from_being_made(tab, pages):
+    tab.goto(pages["comparison"].as_uri())
+    assert "Prompt cache, written" in tab.inner_text("#table")
+    first = tab.inner_text(".first")
+    assert "planted" in first and "The tasks differ" in first and "independent" not in first
+    assert "Latent cache:" in tab.inner_text(".words")
+
+
+def test_the_battery_says_what_it_patched_and_keeps_what_is_not_causal_behind(tab, pages):
+    tab.goto(pages["full"].as_uri())
+    for name in ("layer_blocks", "sources", "windows", "heads"):
+        assert "Patched: the latent values" in labels_of(tab.locator(f"#figure-{name}")), name
+    for name in ("fields", "probes", "logit_lens"):
+        assert "Alice has {A} red balls" in labels_of(tab.locator(f"#figure-{name}")), name
+    for figure in tab.locator("#battery .exhibit").all():
+        assert not re.search("[a-z]_[a-z]|oracle|recipient", labels_of(figure))
+    assert tab.locator("section").last.get_attribute("id") == "non-causal"
+    assert tab.is_visible("#figure-corruption") and not tab.is_visible("#figure-probes")
+
+
+def test_a_no_call_is_not_drawn_as_a_carrier(tab, pages):
+    tab.goto(pages["no call"].as_uri())
+    assert not any("carrier" in labels_of(one) for one in tab.locator(".exhibit:has(img)").all())

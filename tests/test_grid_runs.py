@@ -17,7 +17,7 @@ from notebook_files import write_notebook
 
 from scit.basics import InputError
 from scit.grid import Grid, plan, read_cells, run_grid
-from scit.grid.workers import usable_cores
+from scit.grid.workers import _container_cores, usable_cores
 
 IMPORTS = "import json, os, subprocess, time\nfrom pathlib import Path"
 # A cell notes each start, writes half of its result, and waits while its `hold` file exists.
@@ -380,3 +380,19 @@ def test_slurm_cancels_on_ctrl_c_and_outlives_a_kill(tmp_path, how):
     run_grid(grid, out, executor="slurm", slurm={"time": 10})
     assert squares(out) == ["4", "9"]
     assert sorted(starts(tmp_path)) == (["2", "2", "3"] if how == signal.SIGINT else ["2", "3"])
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({"cpu.max": "150000 100000\n"}, 2),
+        ({"cpu.max": "max 100000\n"}, None),
+        ({"cpu/cpu.cfs_quota_us": "400000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 4),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, None),
+    ],
+)
+def test_a_containers_quota_limits_the_cores(files, cores, tmp_path):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert _container_cores(tmp_path) == cores

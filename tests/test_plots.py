@@ -5,9 +5,11 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.font_manager import findfont
 
 import scit
 from scit.basics import InputError
@@ -15,6 +17,8 @@ from scit.carrier_map import plot_carrier_map
 from scit.collect import gather
 from scit.plots import in_words, plot, plot_mechanism
 from scit.plots.mechanism import plot_lens, plot_needs, plot_timeline
+from scit.results import figures
+from scit.study.style import chart
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -47,7 +51,8 @@ def test_every_dot_of_several_models_is_in_its_own_row_and_panel(stack):
     figure, drawn = plot("segments", stack(tables)), set()
     rows = [label.get_text() for label in figure.axes[0].get_yticklabels()]
     for ax in figure.axes:
-        model, state = ax.get_title().split("\n")
+        model, _, state = ax.get_title().partition("\n")
+        state = state.replace("\n", " ")
         for line in ax.lines:
             drawn |= {
                 (model, state, rows[round(y)], line.get_label(), x) for x, y in line.get_xydata()
@@ -153,3 +158,24 @@ def test_a_constant_vector_swapped_for_itself_gets_no_dot():
     assert intervals == [len(used.table), len(used.table) - 2]
     assert "Other vectors" in used.rates() and "Other vectors" not in paused.rates()
     assert "another problem's vectors" not in repr(paused) and "same vector" in repr(paused)
+
+
+@pytest.mark.parametrize("cache", ["new", "damaged", "unwritable"])
+def test_a_pdf_has_its_letters_whatever_the_state_of_the_font_cache(cache, tmp_path, monkeypatch):
+    figure, (ax,) = chart("Plain")
+    ax.set_xlabel("Жук")
+    monkeypatch.setattr(matplotlib, "get_cachedir", lambda: str(tmp_path))
+    if cache == "unwritable":
+        (tmp_path / "scit-fonts").write_text("a file in the folder's place")
+    if cache == "damaged":
+        figures._small_copy.cache_clear()
+        copy = figures._small_copy(Path(findfont("DejaVu Sans")))
+        (tmp_path / "other" / "scit-fonts").mkdir(parents=True)
+        (tmp_path / "other" / "scit-fonts" / copy.name).write_bytes(copy.read_bytes()[:200])
+        monkeypatch.setattr(matplotlib, "get_cachedir", lambda: str(tmp_path / "other"))
+    figures._small_copy.cache_clear()
+    with matplotlib.rc_context({"pdf.compression": 0}):
+        pdf = figures.figure_files(figure, ["pdf"])["pdf"]
+    figures._small_copy.cache_clear()
+    assert pdf.count(b"/FontFile2") == (2 if cache == "new" else 1) and b"/Type3" not in pdf
+    assert all(f"<{ord(letter):04x}>".encode() in pdf for letter in "PlainЖук")

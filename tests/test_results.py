@@ -25,7 +25,8 @@ from scit.questions.before_after import SCORED, WRITTEN
 from scit.questions.verdicts import digest
 from scit.results import check_out, read_result, save_result, write_table
 from scit.results.examples import MAX_EXAMPLES, browser
-from scit.results.report import render_report, report_of
+from scit.results.pages import render_page
+from scit.results.report import report_of
 from scit.study.terms import describe
 from scit.table_files import read_parquet
 
@@ -211,7 +212,8 @@ def test_a_report_obeys_no_text(verdict):
     about = {"model": verdict.about["model"] | {"name": attack}, "not_run": {attack: attack}}
     rows, windows = verdict.rows.assign(decoded_text=attack), verdict.tables["windows"]
     tables = {"windows": windows.replace({"cache only": attack + "\x00"}), attack: windows}
-    page = render_report(replace(changed(verdict, task=attack, **about), rows=rows, tables=tables))
+    hostile = replace(changed(verdict, task=attack, **about), rows=rows, tables=tables)
+    page = render_page(report_of(hostile))
     assert page.count("<script") == 1 and "Threshold audit" in page and "is not drawn" in page
     for image in re.findall('base64,([^"]*)', page):
         assert ElementTree.fromstring(base64.b64decode(image)).tag.endswith("svg")
@@ -258,7 +260,7 @@ def test_the_browser_of_a_large_run_keeps_its_rare_failures():
     pairs = pd.DataFrame({"pair": range(20_000), "recipient": "a b", "source": "a c"})
     examples = pairs[["pair"]].assign(patch="p", before="1", after="2", expected="2")
     view = browser(pairs, examples.assign(hit=~pairs["pair"].isin([7_000, 19_999])), ("a", "b"))
-    shown = [card["pair"] for card in view.cards]
+    shown = [card.pair for card in view.cards]
     assert len(shown) == MAX_EXAMPLES and shown[-2:] == [7_000, 19_999]
     assert view.patches == [("p", 19_998, 20_000)] and "256 of the 20000" in view.note
 

@@ -32,7 +32,7 @@ class Chart(NamedTuple):
     by: str = ""
     hue: str | None = None
     panels: Sequence[str] = ()
-    label: str = "counterfactual answer"
+    label: str = "matched problem's answer"
     auxiliary: bool = False
     topic: str = "Your experiments"  # the report's section
 

@@ -18,7 +18,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ..basics import InputError, NotApplicable, replacing, write_text
-from ..battery import Experiment, chosen, with_chart
+from ..battery import Experiment, chosen
+from ..battery.catalogue import with_chart
 from ..battery.experiments import run_experiment
 from ..battery.selection import RunPairs, enlarged_pairs, start_pairs
 from ..checkpoints import load

@@ -8,6 +8,7 @@ __all__ = ['SCRATCH_VARIABLE', 'FOLDER_VARIABLE', 'MAX_ARRAY', 'usable_cores', '
 
 # %% ../../nbs/10_grids/25_workers.ipynb #imports
 import json
+import math
 import os
 import pickle
 import re
@@ -35,11 +36,21 @@ from .identity import Job, Plan, current, library_fingerprint
 from ..own_code import LOG_VARIABLE, file_hash, read_log
 
 # %% ../../nbs/10_grids/25_workers.ipynb #cores
+def _container_cores(root: Path = Path("/sys/fs/cgroup")) -> int | None:
+    """A container's quota of CPU time, in cores, under either version of cgroups."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # No such file, or a quota of "max".
+            quota, period = map(int, " ".join((root / name).read_text() for name in names).split())
+            if quota > 0:
+                return math.ceil(quota / period)
+    return None
+
+
 def usable_cores() -> int:
     """How many cores this process may keep busy."""
-    from joblib import cpu_count
-
-    return min(cpu_count(), int(os.environ.get("SLURM_CPUS_ON_NODE", sys.maxsize)))
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limits = [allowed or 1, _container_cores(), os.environ.get("SLURM_CPUS_ON_NODE")]
+    return min(int(limit) for limit in limits if limit)
 
 # %% ../../nbs/10_grids/25_workers.ipynb #gpus
 def visible_gpus() -> list[str]:

@@ -7,6 +7,7 @@ __all__ = ['reading', 'read_record', 'read_result', 'refusal', 'check_out', 'sav
            'REPORT', 'SCORES']
 
 # %% ../../nbs/09_results/40_results.ipynb #imports
+import gc
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
@@ -47,13 +48,15 @@ def reading(out: Path) -> Iterator[None]:
 def read_record(out: Path, kind: str = "verdict") -> dict[str, Any]:
     """The content of a result's index."""
     settle(out)
+    index = out / f"{kind}.json"
     with reading(out):
-        record: dict[str, Any] = json.loads((index := out / f"{kind}.json").read_bytes())
-        if (found := record["format_version"]) > FORMAT_VERSION:
+        record: dict[str, Any] = json.loads(index.read_bytes())
+        found = record["format_version"]
+        if found > FORMAT_VERSION:
             raise InputError(f"{index} has format {found}, which needs a newer scit.")
     return record
 
-# %% ../../nbs/09_results/40_results.ipynb #mark
+# %% ../../nbs/09_results/40_results.ipynb #read
 def _mark(part: Result) -> str:
     about = part.about
     asked = [about["model"].get("checkpoint_hash"), about.get("pairs_hash"), about.get("seed")]
@@ -70,7 +73,7 @@ def _read_part(out: Path, name: str, mark: str) -> Result:
         )
     return part
 
-# %% ../../nbs/09_results/40_results.ipynb #read
+
 def read_result(out: str | Path) -> Any:
     """The result that is stored in a folder, with its rows, pairs, tables and parts."""
     out = Path(out)
@@ -111,11 +114,6 @@ def _request(about: Mapping[str, Any]) -> dict[str, Any]:
     plain: dict[str, Any] = json.loads(json.dumps(asked))
     return plain
 
-# %% ../../nbs/09_results/40_results.ipynb #refusal
-def refusal(out: Path, what: str) -> InputError:
-    """The error for a folder that holds other work of scit's."""
-    return InputError(f"{out} holds {what}. Choose another --out, or pass --overwrite.")
-
 # %% ../../nbs/09_results/40_results.ipynb #in-the-way
 def _may_write(out: Path, about: Mapping[str, Any], kind: str) -> list[str]:
     """The files of every result, and those now in `out` that this one might replace."""
@@ -134,6 +132,11 @@ def _may_write(out: Path, about: Mapping[str, Any], kind: str) -> list[str]:
     return names
 
 # %% ../../nbs/09_results/40_results.ipynb #check-out
+def refusal(out: Path, what: str) -> InputError:
+    """The error for a folder that holds other work of scit's."""
+    return InputError(f"{out} holds {what}. Choose another --out, or pass --overwrite.")
+
+
 def _check_same(out: Path, about: Mapping[str, Any], kind: str) -> None:
     index = f"{kind}.json"
     if not (out / index).exists():
@@ -210,13 +213,14 @@ def _link_to_grid(out: Path) -> dict[str, str]:
             return {"Grid": "../" * depth + REPORT} if inside else {}
     return {}
 
-# %% ../../nbs/09_results/40_results.ipynb #write
+# %% ../../nbs/09_results/40_results.ipynb #save
 def _write(
     result: Result, report: "Report", out: Path, back: Mapping[str, str], overwrite: bool
 ) -> None:
     from scit.results.pages import page_files, write_files
 
-    parts, files = result.parts(), page_files(report, back)
+    parts = result.parts()
+    files = page_files(report, back)
     record = result.to_dict() | {"tables": list(result.tables)}
     if parts:
         record["parts"] = {name: _mark(part) for name, part in parts.items()}
@@ -232,7 +236,18 @@ def _write(
         if name.isidentifier():
             discard(out / name, overwrite)
 
-# %% ../../nbs/09_results/40_results.ipynb #save
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def save_result(verdict: Result, out: str | Path, overwrite: bool = False) -> Path:
     """Write the result of any question into the folder `out`. Returns its report's path.
 
@@ -240,13 +255,14 @@ def save_result(verdict: Result, out: str | Path, overwrite: bool = False) -> Pa
     """
     from scit.results.report import report_of  # Reading needs no matplotlib.
 
-    result, out = verdict, Path(out)
+    result = verdict  # The argument keeps its first name, and takes any kind.
+    out = Path(out)
     whole = isinstance(result, Result) and (result.rows is not None or result.parts())
     if not whole or not result.about:
         raise InputError("Only the result of a question, or of read_result, can be saved.")
     if result.kind not in KINDS:
         raise InputError(f"To save a {result.kind!r}, add it to scit.results.kinds.KINDS.")
-    with holding(out):
+    with holding(out), _uncollected():
         _check_all(result, out, overwrite)
         _write(result, report_of(result), out, _link_to_grid(out), overwrite)
     return out / REPORT

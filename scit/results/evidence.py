@@ -79,7 +79,8 @@ def gate_exhibit(verdict: Verdict) -> Exhibit:
     kind = SCORED if verdict.about["thresholds"]["teacher_forced"] else WRITTEN
     rows = [(c.cells()[1], kind, c.n, c.value, c.low, c.high, c.threshold) for c in checks]
     table = pd.DataFrame(rows, columns=["patch", "answer", "n", "rate", "low", "high", "needs"])
-    title, figure = "Can the model do the task?", None
+    title = "Can the model do the task?"
+    figure = None
     if not verdict.competent:
         figure = _figure(table, title, "right answers, unpatched", {"gate": checks[0].threshold})
     caption = "No patch is interpreted unless the model, left alone, is right often enough."
@@ -114,7 +115,8 @@ _QUESTIONS = {
 # %% ../../nbs/09_results/32_evidence.ipynb #exhibits
 def evidence_exhibits(result: Digest, without: Collection[Patch] = ()) -> list[Exhibit]:
     """An exhibit for each question after the gate that was asked, `without` some patches."""
-    exhibits, bars = [], {"enough": result.bars.floor, "ruled out": result.bars.ceiling}
+    bars = {"enough": result.bars.floor, "ruled out": result.bars.ceiling}
+    exhibits = []
     for family, (title, axis, caption) in _QUESTIONS.items():
         lines = {
             patch: line for patch, line in result.family(family).items() if patch not in without

@@ -16,6 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
+from numpy.typing import NDArray
 
 from ..basics import InputError
 from ..patching import Patch, check_patch
@@ -30,7 +31,8 @@ def _positions(part: Patch, steps: int) -> list[int]:
         latents = [latents[t - 1 if t > 0 else t] for t in part.latents]
     elif part.window is not None:
         latents = latents[max(len(latents) - part.window, 0) :]
-    return [0] * (part.segment != "latent") + latents * (part.segment != "prompt")
+    columns = {"prompt": [0], "latent": latents}
+    return columns.get(part.segment or "", [0, *latents])
 
 # %% ../../nbs/05_study/42_cache_pictures.ipynb #patch-entries
 def patch_entries(
@@ -41,25 +43,30 @@ def patch_entries(
     if any(part.component == "residual" for part in patch.parts):
         raise InputError("A patch of the residual stream overwrites no cache entry to draw.")
     cache = np.zeros((layers, heads, 1 + steps))
-    for part in (part for part in patch.parts if set(part.component) & set(component)):
-        for site in part.sites_in(layers, heads):
-            cache[site][_positions(part, steps)] = 1
-    cache[..., max(part.step_for(steps) for part in patch.parts) :] = np.nan
-    within = ", ".join(
-        str(x) for part in patch.parts for x in part.tokens or [part.field] if x is not None
-    )
+    named: list[Any] = []  # the tokens or fields of the prompt, where it is not all of it
+    for part in patch.parts:
+        named += part.tokens or [part.field]
+        if set(part.component) & set(component):
+            for site in part.sites_in(layers, heads):
+                cache[site][_positions(part, steps)] = 1
+    last_step = max(part.step_for(steps) for part in patch.parts)
+    cache[..., last_step:] = np.nan
+    within = ", ".join(str(name) for name in named if name is not None)
     prompt = plain(f"prompt\n({within})") if within else "prompt"
     return pd.DataFrame(cache.reshape(layers * heads, -1), columns=[prompt, *range(1, steps + 1)])
 
-# %% ../../nbs/05_study/42_cache_pictures.ipynb #ticks
-def _thinned(count: int, most: int = 8) -> range:
-    """At most `most` of the first `count` places, evenly spaced."""
-    return range(0, count, 1 + max(count - 1, 0) // most)
-
 # %% ../../nbs/05_study/42_cache_pictures.ipynb #plot-patch
+def _thinned(count: int, most: int) -> NDArray[Any]:
+    """At most `most` of the first `count` places, evenly spaced."""
+    return np.arange(0, count, 1 + max(count - 1, 0) // most)
+
+
 def plot_patch(patch: Patch, layers: int, heads: int, steps: int) -> Figure:
     """Which keys and values `patch` overwrites, in a model of this shape."""
-    colours, size = ListedColormap(["#DDDDDD", PALETTE[1]]), (6.8, max(2.8, 1.4 + layers / 6))
+    colours = ListedColormap(["#DDDDDD", PALETTE[1]])
+    rows = _thinned(layers, most=16)
+    columns = _thinned(steps + 1, most=8)
+    size = 6.8, max(2.8, 1.4 + layers / 6)
     figure, axes = chart(f"Patch: {patch}", size, columns=2, sharey=True)
     for ax, part in zip(axes, ("keys", "values"), strict=True):
         entries = patch_entries(patch, layers, heads, steps, part[0])
@@ -68,7 +75,6 @@ def plot_patch(patch: Patch, layers: int, heads: int, steps: int) -> Figure:
             ax.hlines(range(layers * heads), 0, steps + 1, "white", linewidth=0.5)
         ax.hlines(range(0, layers * heads, heads), 0, steps + 1, "white", linewidth=2.5)
         ax.vlines(range(steps + 1), 0, layers * heads, "white", linewidth=min(2.5, 30 / steps))
-        rows, columns = np.array(_thinned(layers, 16)), np.array(_thinned(steps + 1))
         ax.set_yticks(heads * (rows + 0.5), map(str, rows))
         ax.set_xticks(columns + 0.5, entries.columns[columns])
         ax.set(title=part, xlabel="prompt, then latent entries")
@@ -86,16 +92,17 @@ _PARTS = {
 }
 
 
-def _bars(ax: Axes, place: int, rates: pd.DataFrame, colours: Mapping[str, str]) -> None:
-    """One part's rates side by side, each with its interval and its count."""
-    for number, row in enumerate(rates.to_dict("records")):
-        x = place + 0.42 * (number - (len(rates) - 1) / 2)
-        known = row["answer"] in ax.get_legend_handles_labels()[1]
-        label = None if known else row["answer"]
-        ax.bar(x, row["rate"], 0.38, color=colours[row["answer"]], label=label)
-        ax.vlines(x, row["low"], row["high"], "black", linewidth=1.2)
+def _bars(ax: Axes, rates: pd.DataFrame) -> None:
+    """A bar for each row, with its interval and its count. Those of one part stand side by side."""
+    peers = rates.groupby("part")["rate"]
+    from_middle = peers.cumcount() - (peers.transform("size") - 1) / 2
+    rates = rates.assign(x=rates["part"].map(list(_PARTS).index) + 0.42 * from_middle)
+    for (kind, rows), colour in zip(rates.groupby("answer", sort=False), PALETTE, strict=False):
+        ax.bar(rows["x"], rows["rate"], 0.38, color=colour, label=kind)
+    ax.vlines(rates["x"], rates["low"], rates["high"], "black", linewidth=1.2)
+    for row in rates.to_dict("records"):
         count = f"{round(row['rate'] * row['n'])}/{row['n']}"
-        ax.text(x, row["high"] + 0.02, count, ha="center", va="bottom", size=9)
+        ax.text(row["x"], row["high"] + 0.02, count, ha="center", va="bottom", size=9)
 
 # %% ../../nbs/05_study/42_cache_pictures.ipynb #outline
 def _carrier_words(carrier: Patch) -> str:
@@ -128,11 +135,10 @@ def plot_cache(
 ) -> Figure:
     """Bars for each `part` (prompt, latent or h) of `rates`. `absent` says why one has none."""
     figure, (ax,) = chart("Swap one part: how often does the answer follow?", (WIDTH, 3))
-    colours = dict(zip(rates["answer"].unique(), PALETTE, strict=False))
+    if len(rates):
+        _bars(ax, rates)
     for place, part in enumerate(_PARTS):
-        own = rates[rates["part"] == part]
-        _bars(ax, place, own, colours)
-        if own.empty:
+        if part not in set(rates["part"]):
             why = textwrap.fill((absent or {}).get(part, "not swapped"), 16)
             ax.text(place, 0.4, why, ha="center", va="center", size=9, color=GREY)
     ax.axhline(floor, color=GREY, linestyle="--", linewidth=1, label=f"enough: {floor:.2f}")

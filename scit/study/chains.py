@@ -83,7 +83,7 @@ class Chains:
             ["".join(map(_plain, chain.runs)) for chain in sides],
             [f"Answer: {chain.answer or 'none'}" for chain in sides],
         ]
-        return "\n\n".join(_columns(*texts) for texts in parts)
+        return "\n\n".join(_columns(left, right) for left, right in parts)
 
     def _repr_html_(self) -> str:
         sides = self.recipient, self.source
@@ -120,7 +120,7 @@ def _columns(left: str, right: str, width: int = 48) -> str:
 def side_by_side(recipient: Any, source: Any, handed_over: Sequence[Any] = (None, None)) -> Chains:
     """Two rows of a table of thoughts. `handed_over` is a step of each, if one is known."""
     rows = recipient, source
-    changed = differences(*("".join(row["pieces"]) for row in rows))
+    changed = differences("".join(recipient["pieces"]), "".join(source["pieces"]))
     chains = []
     for row, spans, step in zip(rows, changed, handed_over, strict=True):
         notes = {"handed over": step, "answer stated": row["stated"]}

@@ -22,6 +22,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import Normalize, SymLogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
 
 from ..basics import InputError
 
@@ -49,7 +50,7 @@ class Chart(Figure):
         self.savefig(image, format="png", dpi=80, facecolor="white")
         return image.getvalue()
 
-# %% ../../nbs/05_study/40_style.ipynb #chart-function
+
 def chart(
     title: str,
     size: tuple[float, float] = (6.4, 3.4),
@@ -70,7 +71,20 @@ def chart(
     return figure, axes
 
 # %% ../../nbs/05_study/40_style.ipynb #foot
-_NOTE_LINE, _LEGEND_LINE = 0.14, 0.19  # inches
+_NOTE_LINE = 0.14  # inches
+_LEGEND_LINE = 0.19
+_LEGEND_STYLE: dict[str, Any] = {
+    "loc": "lower center",
+    "frameon": False,
+    "fontsize": 9,
+    "title_fontsize": 9,
+    "borderaxespad": 0,
+    "borderpad": 0,
+    "handlelength": 1.4,
+    "handletextpad": 0.3,
+    "columnspacing": 1,
+    "labelspacing": 0.4,
+}
 
 
 def _legend_columns(labels: Sequence[str], width: float) -> int:
@@ -79,25 +93,24 @@ def _legend_columns(labels: Sequence[str], width: float) -> int:
 
 
 def footer(figure: Figure, note: str, legend_of: Axes | None = None, title: str = "") -> Figure:
-    """Add a panel's legend, and under it some small print. The figure grows to fit them."""
+    """Add the legend of a panel, under `title`, and `note` in small print. The figure grows."""
     width, height = figure.get_size_inches()
     handles, labels = legend_of.get_legend_handles_labels() if legend_of else ([], [])
     lines = [line for part in note.split("\n") for line in textwrap.wrap(part, int(16 * width))]
     note_height = 0.06 + _NOTE_LINE * len(lines)
-    columns, legend_height = _legend_columns(labels, width), 0.0
+    columns = _legend_columns(labels, width)
+    legend_height = 0.0
     if labels:
         legend_height = 0.06 + _LEGEND_LINE * (math.ceil(len(labels) / columns) + bool(title))
+
     height += note_height + legend_height
     figure.set_figheight(height)
     bottom = (note_height + legend_height) / height
     figure.set_layout_engine("constrained", rect=(0, bottom, 1, 1 - bottom))
     figure.text(0.99, 0.05 / height, plain("\n".join(lines)), ha="right", fontsize=8, color=GREY)
     if labels:
-        options: dict[str, Any] = {"handletextpad": 0.3, "columnspacing": 1, "labelspacing": 0.4}
-        options |= {"borderaxespad": 0, "borderpad": 0, "handlelength": 1.4, "frameon": False}
-        options |= {"title": plain(title), "title_fontsize": 9, "fontsize": 9, "ncols": columns}
-        anchor = (0.5, (note_height + 0.04) / height)
-        figure.legend(handles, labels, loc="lower center", bbox_to_anchor=anchor, **options)
+        style = _LEGEND_STYLE | {"bbox_to_anchor": (0.5, (note_height + 0.04) / height)}
+        figure.legend(handles, labels, title=plain(title), ncols=columns, **style)
     return figure
 
 # %% ../../nbs/05_study/40_style.ipynb #exhibit
@@ -123,7 +136,27 @@ def levels(column: pd.Series) -> Sequence[Any]:
         return list(column.cat.categories)
     return list(column.unique())
 
-# %% ../../nbs/05_study/40_style.ipynb #series
+# %% ../../nbs/05_study/40_style.ipynb #nudged
+def _nudged(places: NDArray[Any], series: NDArray[Any], step: float) -> NDArray[Any]:
+    """Places, with the rows that share one set `step` apart, in the order of their series."""
+    peers = pd.Series(series).groupby(places)
+    from_middle = peers.rank(method="first") - (peers.transform("size") + 1) / 2
+    return places + step * from_middle.to_numpy()
+
+# %% ../../nbs/05_study/40_style.ipynb #measured-axis
+def _measured_axis(ax: Axes, value: str, across: bool) -> None:
+    axis = ax.xaxis if across else ax.yaxis
+    axis.grid(color="#E4E4E4")
+    axis.set_label_text(plain(value))
+    if value == "rate":
+        set_limits = ax.set_xlim if across else ax.set_ylim
+        set_limits(-0.04, 1.04)
+        axis.set_ticks([0, 0.5, 1], ["0", "0.5", "1"])
+    else:
+        draw_line = ax.axvline if across else ax.axhline
+        draw_line(0, color=GREY, linewidth=0.6)
+
+
 def _series(
     ax: Axes, table: pd.DataFrame, places: Any, value: str, hue: str | None, across: bool
 ) -> None:
@@ -133,9 +166,8 @@ def _series(
     middle, low, high = (table[name].to_numpy(float, na_value=np.nan) for name in columns)
     names = table[hue] if hue else pd.Series("", table.index)
     ordered = sorted(levels(names), key=lambda name: name == "none")  # so K and V keep colours
-    peers = pd.Series(pd.Index(ordered).get_indexer(names)).groupby(places)
     step = min(0.24, 0.7 / len(ordered)) if across else min(0.08, 0.4 / len(ordered))
-    places = places + step * (peers.rank("first") - (peers.transform("size") + 1) / 2).to_numpy()
+    places = _nudged(places, pd.Index(ordered).get_indexer(names), step)
     for name, colour, marker in zip(ordered, cycle(PALETTE), cycle(MARKERS)):
         rows = np.flatnonzero(names.isin([name]))
         rows = rows[places[rows].argsort()]
@@ -148,16 +180,6 @@ def _series(
             ax.vlines(places[rows], low[rows], high[rows], colour, linewidth=1)
             ax.plot(places[rows], middle[rows], **style)
     _measured_axis(ax, value, across)
-
-# %% ../../nbs/05_study/40_style.ipynb #measured-axis
-def _measured_axis(ax: Axes, value: str, across: bool) -> None:
-    ax.grid(axis="x" if across else "y", color="#E4E4E4")
-    (ax.set_xlabel if across else ax.set_ylabel)(plain(value))
-    if value == "rate":
-        (ax.set_xlim if across else ax.set_ylim)(-0.04, 1.04)
-        (ax.set_xticks if across else ax.set_yticks)([0, 0.5, 1], ["0", "0.5", "1"])
-    else:
-        (ax.axvline if across else ax.axhline)(0, color=GREY, linewidth=0.6)
 
 # %% ../../nbs/05_study/40_style.ipynb #dots
 def dots(
@@ -223,29 +245,46 @@ def heat(
 ) -> None:
     """`value` by `rows` and `columns`: from 0 to `limit` (1 for a rate), or else in nats."""
     grid = table.pivot(index=rows, columns=columns, values=value)
+    options: dict[str, Any]
     if limit or value == "rate":
         top = limit or 1.0
-        colours, scale, ticks = "Blues", Normalize(0, top), [0, top / 2, top]
+        options = {"cmap": "Blues", "norm": Normalize(0, top)}
+        ticks = [0, top / 2, top]
     else:
-        colours, scale, ticks = "RdBu", SymLogNorm(1, 0.5, -30, 30), [-30, -5, -1, 0, 1, 5, 30]
-    bar = {"label": plain(label), "ticks": ticks, "format": "%g"}
-    down, across = (math.ceil(count / 16) for count in grid.shape)
-    labelled: dict[str, Any] = {"xticklabels": across, "yticklabels": down}
-    shaded(ax, grid, cmap=colours, norm=scale, cbar=True, cbar_kws=bar, **labelled)
+        options = {"cmap": "RdBu", "norm": SymLogNorm(1, linscale=0.5, vmin=-30, vmax=30)}
+        ticks = [-30, -5, -1, 0, 1, 5, 30]
+    options["cbar_kws"] = {"label": plain(label), "ticks": ticks, "format": "%g"}
+    options["xticklabels"] = math.ceil(len(grid.columns) / 16)  # at most 16 labels
+    options["yticklabels"] = math.ceil(len(grid) / 16)
+    shaded(ax, grid, cbar=True, **options)
     ax.invert_yaxis()
     ax.set(xlabel="K/V head" if columns == "head" else plain(columns), ylabel=plain(rows))
 
 # %% ../../nbs/05_study/40_style.ipynb #naming
+def _candidates(table: pd.DataFrame, keys: Sequence[str]) -> list[str]:
+    """The columns that might name a model: those before the measurements, then those after."""
+    columns = list(table)
+    first = columns.index("n") if "n" in columns else len(columns)
+    last = max([0, *(columns.index(name) for name in ("high", "evidence") if name in columns)])
+    most_models = table.groupby(list(keys), dropna=False).size().max()
+    after = reversed(columns[last + 1 :])
+    few_valued = [name for name in after if table[name].astype(str).nunique() <= 2 * most_models]
+    return [*columns[:first], *few_valued]
+
+
 def _naming(table: pd.DataFrame, keys: Sequence[str]) -> list[str]:
-    columns, names = list(table), list[str]()
-    start = columns.index("n") if "n" in columns else len(columns)
-    end = max(columns.index(name) for name in ("high", "evidence", columns[0]) if name in columns)
-    crowd = table.groupby(list(keys), dropna=False).size().max()
-    added = [name for name in columns[:end:-1] if table[name].astype(str).nunique() <= 2 * crowd]
-    for name in (*columns[:start], *added):
-        if table.duplicated([*keys, *names, name]).sum() < table.duplicated([*keys, *names]).sum():
+    """The columns that tell apart the rows which have the same `keys`."""
+
+    def collisions(names: Sequence[str]) -> int:
+        return int(table.duplicated([*keys, *names]).sum())
+
+    names: list[str] = []
+    if not collisions(names):
+        return names
+    for name in _candidates(table, keys):
+        if collisions([*names, name]) < collisions(names):
             names.append(name)
-    if table.duplicated([*keys, *names]).any():
+    if collisions(names):
         raise InputError(
             f"Several rows have the same {', '.join(keys)}, and no column tells them apart. "
             "Give each model's rows a name, as in plot(name, {'a': table_a, 'b': table_b})."

@@ -367,7 +367,8 @@ class Result:
     def to_dict(self) -> dict[str, Any]:
         """Everything but the tables, as plain data."""
         own = {name: value for name, value in _own(self).items() if name not in self.parts()}
-        words = {"headline": self.headline, "explanation": self.explain()}
+        summary = self.summary()
+        words = {"headline": summary.headline, "explanation": [s.text for s in summary.findings()]}
         return {"kind": self.kind, **own, **words, **self.about}
 
     @classmethod

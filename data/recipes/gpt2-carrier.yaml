@@ -13,8 +13,8 @@ learning_rate: 0.002
 warmup: 0.01
 decay: 0.35
 batch_size: 32
-updates: 1000
+updates: 1400
 evaluate_every: 100
-keep_every: 500
+keep_every: 200
 precision: bfloat16
 store_as: float16

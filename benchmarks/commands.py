@@ -203,7 +203,7 @@ def routes(bench: Bench) -> None:
 
 def loops(bench: Bench) -> None:
     heading("On tiny-loop", "Seconds")
-    for command in (*QUESTIONS, "explain"):
+    for command in ("usage", "routes", "trace", "explain"):
         line(f"scit {command}", bench.scit([command, "--model", "tiny-loop"]).seconds)
     call = "import scit; scit.explain(scit.load('tiny-loop'))"
     line("scit.explain, from Python", bench.python(call))

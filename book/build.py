@@ -56,7 +56,9 @@ def copy_manual(pages: Path) -> None:
         name = path.relative_to(ROOT).as_posix().replace("README", "index")
         text = f'---\ntitle: "{title.lstrip("# ")}"\n---\n{text.replace("README.md", "index.md")}'
         (pages / name).write_text(text, encoding="utf-8")
-    shutil.copy(ROOT / "LICENSE", pages)
+    for name in ("LICENSE", "CITATION.cff"):
+        shutil.copy(ROOT / name, pages)
+    shutil.copytree(ROOT / "docs" / "images", pages / "docs" / "images")
 
 
 def public_names() -> dict[str, list[str]]:

@@ -28,12 +28,13 @@ Results = Iterable[Verdict | Digest]
 
 
 def _digests(results: Results) -> list[Digest]:
-    return [one if isinstance(one, Digest) else one.digest() for one in results]
+    return [result if isinstance(result, Digest) else result.digest() for result in results]
 
 # %% ../nbs/07_questions/42_audits.ipynb #call
 def _calls(result: Digest, changes: Sequence[Changes]) -> list[str]:
     rates = sorted(round(rate.value, 9) for rate in result.evidence.rates.values())
-    known, calls = dict[object, str](), []
+    known = dict[object, str]()
+    calls = []
     for limits in (changed(result.limits, change) for change in changes):
         bars = at_chance(limits, result.setting.chance)
         cuts = [round(bar, 9) for bar in (bars.competence, bars.floor, bars.ceiling)]
@@ -46,13 +47,15 @@ def _calls(result: Digest, changes: Sequence[Changes]) -> list[str]:
 
 # %% ../nbs/07_questions/42_audits.ipynb #sweep
 def _sweep(results: Results, settings: Sequence[Mapping[str, float]]) -> pd.DataFrame:
-    found, lines = [_calls(one, [None, *settings]) for one in _digests(results)], []
+    by_result = [_calls(digest, [None, *settings]) for digest in _digests(results)]
+    lines = []
     for place, setting in enumerate(settings, 1):
-        counts = Counter(calls[place] for calls in found)
-        same = sum(calls[place] == calls[0] != NEEDS_RERUN for calls in found)
-        names = ("latent", "prompt", "no call", NEEDS_RERUN)
-        tally = {name.replace(" ", "_"): counts[name] for name in names}
-        lines.append({**setting, "results": len(found), **tally, "unchanged": same})
+        counts = Counter(calls[place] for calls in by_result)
+        line = {**setting, "results": len(by_result)}
+        for name in ("latent", "prompt", "no call", NEEDS_RERUN):
+            line[name.replace(" ", "_")] = counts[name]
+        line["unchanged"] = sum(calls[place] == calls[0] != NEEDS_RERUN for calls in by_result)
+        lines.append(line)
     return pd.DataFrame(lines)
 
 # %% ../nbs/07_questions/42_audits.ipynb #threshold
@@ -72,8 +75,9 @@ def competence_audit(results: Results, floors: Sequence[float] = (0.7, 0.8, 0.9)
 # %% ../nbs/07_questions/42_audits.ipynb #ties
 def tie_audit(results: Results) -> pd.DataFrame:
     """How many score rows have an exact or a near tie for first place."""
-    rows, *ties = np.array([one.ties for one in _digests(results)], int).reshape(-1, 3).sum(0)
-    table = pd.DataFrame({"kind": ["exact", "near"], "rows": rows, "ties": ties})
+    counts = np.array([digest.ties for digest in _digests(results)], int).reshape(-1, 3)
+    rows, exact, near = counts.sum(0)
+    table = pd.DataFrame({"kind": ["exact", "near"], "rows": rows, "ties": [exact, near]})
     return table.assign(percent=100 * table["ties"] / rows)
 
 # %% ../nbs/07_questions/42_audits.ipynb #reading
@@ -84,28 +88,45 @@ def _parts(region: Patch) -> list[Patch]:
 def _against(result: Digest) -> list[Patch]:
     """The patches that staging skips and that speak against its outcome."""
     rate = {patch: round(line["target_win"], 9) for patch, line in result.rates.items()}
-    bars, segment = result.bars, result.judge().segment
+    bars = result.bars
+    segment = result.judge().segment
     if segment:
         (rival,) = (region for region in SEGMENTS if region.segment != segment)
         return [part for part in _parts(rival) if rate[part] > bars.ceiling]
-    return [
-        p for region in SEGMENTS for p in _parts(region) if rate[region] < bars.floor <= rate[p]
-    ]
+    short = [region for region in SEGMENTS if rate[region] < bars.floor]
+    return [part for region in short for part in _parts(region) if rate[part] >= bars.floor]
 
 # %% ../nbs/07_questions/42_audits.ipynb #staged
+_NINE = {patch for region in (*SEGMENTS, WHOLE) for patch in (region, *_parts(region))}
+_AGREEMENT = "result staged full_grid agree staged_patches full_patches saved against".split()
+
+
+def _agreement(result: Digest) -> dict[str, Any]:
+    call = result.judge()
+    staged = "none"
+    if call.segment:
+        staged = f"{call.segment} {call.component}" + ("+h" if call.needs_hidden else "")
+    staged_patches = 5 if call.segment else 3
+    against = _against(result)
+    return {
+        "staged": staged,
+        "full_grid": "unclear" if against else staged,
+        "agree": not against,
+        "staged_patches": staged_patches,
+        "full_patches": len(_NINE),
+        "saved": 1 - staged_patches / len(_NINE),
+        "against": "; ".join(map(str, against)),
+    }
+
+
 def staged_agreement(results: Results) -> pd.DataFrame:
     """One row for each competent result that ran all nine patches, by its place in `results`."""
-    nine = {patch for region in (*SEGMENTS, WHOLE) for patch in (region, *_parts(region))}
-    lines = list[Any]()
-    for place, one in enumerate(_digests(results)):
-        if nine <= one.rates.keys() and one.competent:
-            call, against = one.judge(), "; ".join(map(str, _against(one)))
-            staged = f"{call.segment} {call.component}{'+h' * bool(call.needs_hidden)}"
-            staged, seen = (staged, 5) if call.segment else ("none", 3)
-            full = "unclear" if against else staged
-            lines.append((place, staged, full, not against, seen, 9, 1 - seen / 9, against))
-    names = ["result", "staged", "full_grid", "agree", "staged_patches", "full_patches", "saved"]
-    return pd.DataFrame(lines, columns=[*names, "against"])
+    lines = [
+        {"result": place, **_agreement(digest)}
+        for place, digest in enumerate(_digests(results))
+        if _NINE <= digest.rates.keys() and digest.competent
+    ]
+    return pd.DataFrame(lines, columns=_AGREEMENT)
 
 # %% ../nbs/07_questions/42_audits.ipynb #pool
 def pool_seeds(table: pd.DataFrame, by: Sequence[str], rate: str = "target_win") -> pd.DataFrame:
@@ -113,17 +134,24 @@ def pool_seeds(table: pd.DataFrame, by: Sequence[str], rate: str = "target_win")
     from scipy.special import stdtrit
 
     counted = table.assign(_wins=(table[rate] * table["n"]).astype(float).round(6))
-    totals = {"seeds": (rate, "size"), "n": ("n", "sum"), "_wins": ("_wins", "sum")}
-    spread = {"seed_mean": (rate, "mean"), "seed_sem": (rate, "sem")}
-    spread |= {"seed_min": (rate, "min"), "seed_max": (rate, "max")}
-    pooled = counted.groupby(list(by), sort=False, dropna=False).agg(**totals, **spread)
+    pooled = counted.groupby(list(by), sort=False, dropna=False).agg(
+        seeds=(rate, "size"),
+        n=("n", "sum"),
+        _wins=("_wins", "sum"),
+        seed_mean=(rate, "mean"),
+        seed_sem=(rate, "sem"),
+        seed_min=(rate, "min"),
+        seed_max=(rate, "max"),
+    )
     wins = pooled.pop("_wins")
     low, high = wilson(wins, pooled["n"])
-    for name, column in {"high": high, "low": low, rate: wins / pooled["n"]}.items():
-        pooled.insert(2, name, column)
+    pooled.insert(2, rate, wins / pooled["n"])
+    pooled.insert(3, "low", low)
+    pooled.insert(4, "high", high)
     reach = stdtrit(pooled["seeds"] - 1, 0.975) * pooled["seed_sem"]
-    ends = {"seed_low": pooled["seed_mean"] - reach, "seed_high": pooled["seed_mean"] + reach}
-    return pooled.assign(**{name: end.clip(0, 1) for name, end in ends.items()}).reset_index()
+    pooled["seed_low"] = (pooled["seed_mean"] - reach).clip(0, 1)
+    pooled["seed_high"] = (pooled["seed_mean"] + reach).clip(0, 1)
+    return pooled.reset_index()
 
 # %% ../nbs/07_questions/42_audits.ipynb #all
 AUDITS = {

@@ -145,7 +145,8 @@ class _Log(tqdm):  # type: ignore[misc]
         return f"{self.desc} {min(self.n / self.total, 1):.0%}, about {duration(remaining)} left"
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
-        now, remaining = time.monotonic(), self.remaining()
+        now = time.monotonic()
+        remaining = self.remaining()
         if msg is not None or remaining is None or now - self.stage.began < _FIRST_LINE / 5:
             return
         if self.stage.logged is None:
@@ -253,7 +254,9 @@ def _vouched(out: Path) -> Iterator[str]:
             yield from ("report.html", *(f"tables/{name}.csv" for name in _STUDY_TABLES.split()))
 
 # %% ../nbs/01_base/05_basics.ipynb #ledger
-_LEDGER, _STAGE, _LOCK = ".scit-files.json", ".scit-next", ".scit.lock"
+_LEDGER = ".scit-files.json"
+_STAGE = ".scit-next"
+_LOCK = ".scit.lock"
 
 
 def own_files(out: Path) -> dict[str, str | None]:
@@ -360,7 +363,8 @@ def replacing(
 
 
 def _commit(out: Path, put: list[str], remove: list[str], overwrite: bool) -> None:
-    ours, staged = own_files(out), out / _STAGE
+    ours = own_files(out)
+    staged = out / _STAGE
     old = [name for name in dict.fromkeys([*put[::-1], *remove]) if name in ours]
     check_free(out, dict.fromkeys([*put, *old]), overwrite)
     for name in put:

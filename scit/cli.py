@@ -8,6 +8,7 @@ __all__ = ['cli', 'main']
 # %% ../nbs/11_commands/50_cli.ipynb #imports
 import atexit
 import gc
+import sys
 from collections.abc import Sequence
 
 import click
@@ -44,11 +45,16 @@ for _module in (questions, batches):
             cli.add_command(_member)
 
 # %% ../nbs/11_commands/50_cli.ipynb #main
+def _spare_last_collection() -> None:
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit status."""
     if arguments is None:  # The process is ours.
         gc.set_threshold(*gc.get_threshold()[:2], 1000)
-        atexit.register(gc.freeze)
+        atexit.register(_spare_last_collection)
     try:
         return cli.main(arguments, "scit", standalone_mode=False) or 0
     except click.exceptions.NoArgsIsHelpError as error:

@@ -126,10 +126,13 @@ def check_device(device: str, jobs: list[str] | None = None) -> pd.DataFrame:
     """For each job, the largest difference between `device` and the CPU, and what is allowed."""
     if unknown := set(jobs or ()) - JOBS.keys():
         raise InputError(f"There is no job {min(unknown)!r}. Choose from: {', '.join(JOBS)}.")
-    chosen, rows = str(choose_device(device)), []
+    chosen = str(choose_device(device))
+    rows = []
     for name in progress(jobs or JOBS, "checking"):
         job, allowed = JOBS[name]
-        ours, difference, error = np.asarray(job("cpu"), float), np.nan, ""
+        ours = np.asarray(job("cpu"), float)
+        difference = np.nan
+        error = ""
         try:
             theirs = np.asarray(job(chosen), float)
             difference = np.where(np.isnan(ours) & np.isnan(theirs), 0, abs(ours - theirs)).max()

@@ -157,7 +157,8 @@ def _evict(database: sqlite3.Connection, limit: float) -> None:
 # %% ../nbs/01_base/07_remembered.ipynb #shared
 def shared() -> Memory | None:
     """The user's remembered work, unless remembering is off."""
-    home, limit = folder(), size_limit()
+    home = folder()
+    limit = size_limit()
     return Memory(_file_in(home), limit) if home and limit else None
 
 
@@ -185,10 +186,13 @@ class Contents:
 # %% ../nbs/01_base/07_remembered.ipynb #contents
 def contents() -> Contents:
     """The folder of remembered work, its size and limit, and what it holds."""
-    home, limit = folder(), size_limit()
+    home = folder()
+    limit = size_limit()
     if home is None or not os.path.lexists(_file_in(home)):
         return Contents(home, limit)
-    memory, size, parts = Memory(_file_in(home)), 0, {}
+    memory = Memory(_file_in(home))
+    size = 0
+    parts = {}
     query = "SELECT model, kind, sum(length(value)) FROM records GROUP BY model, kind"
     with memory._forgiving(), memory._connected() as database:
         size = _size(database)

@@ -37,8 +37,12 @@ from .templates import Problem, Span
 def _changes(
     graph: SolutionGraph, name: str, rng: random.Random, model: Reader | None
 ) -> list[Problem]:
-    """Up to four restatements with another value for `name` and different answers, safest first."""
+    """Up to four restatements with another value for `name` and different answers.
+
+    The first is the safest of those that the model was not trained on.
+    """
     by_answer: dict[str, Problem] = {}
+    unseen = None
     safest = None
     for new in graph.nearby(name, rng):
         problem = graph.restate({name: new})
@@ -47,14 +51,17 @@ def _changes(
         if not aligned(problem, graph.problem, model):
             continue
         by_answer.setdefault(problem.answer, problem)
-        if safest is None and keeps_order(graph, problem):
-            safest = problem
+        if model is None or not model.was_taught(problem.prompt):
+            unseen = unseen or problem
+            if safest is None and keeps_order(graph, problem):
+                safest = problem
         if safest and len(by_answer) >= 4:
             break
-    if safest is None:
-        return list(by_answer.values())[:4]
-    others = [problem for answer, problem in by_answer.items() if answer != safest.answer]
-    return [safest, *others[:3]]
+    first = safest or unseen
+    if first is None:
+        return []
+    others = [problem for answer, problem in by_answer.items() if answer != first.answer]
+    return [first, *others[:3]]
 
 # %% ../nbs/02_pairs/45_solution_graphs.ipynb #number-pair
 def _source(problem: Problem, name: str) -> Source:
@@ -301,7 +308,7 @@ REASONS = {
     "unused number": "A number in the question is in no step; it may be a hidden condition.",
     "no free number": "No quantity is a plain whole number in digits that the story lets change.",
     "ambiguous": "Equal numbers could be read in several ways, which give different answers.",
-    "too few edits": "Fewer than three other answers come of changes that keep results sensible.",
+    "too few edits": "Under three sensible changes give other answers, or all were trained on.",
     "not solved": "The puzzle's facts do not lead to its stated answer alone.",
     "no edit": "No small change of the facts makes the other option right in as many hops.",
     "other distance": "No edit lies at the distance that was asked for.",
@@ -314,7 +321,7 @@ INPUT_REASONS = REASONS | {
     "not used": "No step uses it.",
     "tied to the story": "It is a fact, counts a list, or is told twice.",
     "no value": "No other value keeps the results sensible and changes the answer.",
-    "unequal lengths": "No change keeps the prompt's length in the model's tokens.",
+    "unequal lengths": "No change keeps the prompt's length in tokens and was not trained on.",
 }
 
 # %% ../nbs/02_pairs/45_solution_graphs.ipynb #coverage

@@ -200,11 +200,13 @@ def caption_comment(caption: str) -> str:
     return "".join(f"% {line}\n" for line in [r"Needs \usepackage{booktabs}.", *lines])
 
 # %% ../nbs/09_results/20_table_files.ipynb #parquet
-_JSON, _TEXT = {b"scit": b"json"}, {b"scit": b"text"}
+_JSON = {b"scit": b"json"}
+_TEXT = {b"scit": b"text"}
 
 
 def _arrow(table: pd.DataFrame) -> pa.Table:
-    plain, marks = table.copy(), {}
+    plain = table.copy()
+    marks = {}
     for name, column in table.items():
         if column.dtype == object:
             marks[name] = _TEXT if set(map(type, column.dropna())) <= {str} else _JSON

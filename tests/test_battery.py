@@ -92,8 +92,8 @@ def stopping():
     def stop(latents):
         return (latents[:, 0, :8].sum(-1) > cut) & (latents.shape[1] >= 3)
 
-    prompts = [text for pair in PAIRS for text in (pair.recipient, pair.source)]
-    cut = Engine(untrained()).states(prompts).latents[:, 0, :8].sum(-1).quantile(0.5)
+    straddling = [PAIRS[0].recipient, PAIRS[0].source]
+    cut = Engine(untrained()).states(straddling).latents[:, 0, :8].sum(-1).mean()
     return replace(untrained(), stop=stop)
 
 
@@ -451,6 +451,9 @@ CHANGES = {
     "tokens": [-2],
     "once": True,
     "also": [Patch(step=1)],
+    "share": 0.5,
+    "mark": "sum",
+    "loops": [2],
 }
 VARIED = {"corruption_scan": {"component", "layers", "sites"}, "block_scan": {"layers", "sites"}}
 
@@ -466,12 +469,34 @@ def test_each_field_of_a_carrier_changes_the_result_or_is_refused(name):
         table = READERS[name](carrier)
         return table["value" if "value" in table else "margin"].round(5).fillna(0).tolist()
 
-    companions = {"direction", "seed", "hold", "align"}  # of write, hidden and source
-    assert CHANGES.keys() | companions == {field.name for field in fields(Patch)}
+    companions = {"direction", "seed", "hold", "align", "shift"}  # of write, hidden and source
+    needs_a_stop = {"restop"}  # tested below, on a model that has one
+    assert CHANGES.keys() | companions | needs_a_stop == {field.name for field in fields(Patch)}
     plain = numbers(WHOLE)
     for field in CHANGES.keys() - VARIED.get(name, set()):
         with suppress(InputError):
             assert numbers(replace(WHOLE, **{field: CHANGES[field]})) != plain, field
+
+
+def test_restop_is_honoured_by_a_scan_and_refused_by_the_gradient():
+    engine = Engine(stopping())
+    early = replace(WHOLE, step=1, hidden=True)
+    held = block_scan(engine, PAIRS[:4], early, [1])
+    freed = block_scan(engine, PAIRS[:4], replace(early, restop=True), [1])
+    assert not np.allclose(held["margin"], freed["margin"])
+    with pytest.raises(InputError, match="restop"):
+        gradient_times_value(engine, PAIRS[:1], replace(WHOLE, restop=True))
+
+
+def test_the_gradient_is_of_the_loops_that_are_named():
+    engine = Engine(load("tiny-loop"))
+    pairs = make_pairs("hops", 2, model=engine.model)
+
+    def values(loops):
+        return gradient_times_value(engine, pairs, replace(WHOLE, loops=loops))["value"]
+
+    assert np.allclose(values([1, 2, 3, 4]), values(None))
+    assert not np.allclose(values([1]), values([4]))
 
 
 @pytest.fixture
@@ -717,8 +742,9 @@ def test_plots_do_not_import_torch():
 
 def test_the_map_covers_the_paper_and_names_real_functions():
     page = (Path(__file__).parents[1] / "docs" / "battery.md").read_text(encoding="utf-8")
-    assert [int(n) for n in re.findall(r"^\| Table (\d+) ", page, re.M)] == list(range(1, 59))
-    assert re.findall(r"^\| Figure (\d+) ", page, re.M) == ["2", "3", "5"]
+    lists = re.findall(r"Tables? ([\d, ]+)|\| ([\d, ]+) \|$", page, re.M)
+    assert set(map(int, re.findall(r"\d+", str(lists)))) == set(range(1, 59))
+    assert sorted(re.findall(r"\| Figure (\d+) ", page)) == ["2", "3", "5"]
     for module, name in set(re.findall(r"`(scit(?:\.\w+)?)\.(\w+)[`(]", page)):
         assert hasattr(importlib.import_module(module), name), f"{module}.{name}"
     assert all(f"| `{name}` |" in page for name in EXPERIMENTS)

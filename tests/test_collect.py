@@ -1,6 +1,7 @@
 """Collecting grids, whose cells are copies of a stored result so that no model is run."""
 
 import base64
+import html
 import json
 import os
 import re
@@ -189,6 +190,34 @@ def test_tables_collected_by_the_last_release_are_ours_and_keep_their_numbers(tm
     )
 
 
+def test_a_page_says_what_was_planted_and_that_tasks_differ(tmp_path):
+    def on_coins(folder):
+        result()(folder)
+        record = folder / "verdict.json"
+        record.write_text(record.read_text().replace('"task": "balls"', '"task": "coins"'))
+
+    make_grid(tmp_path, [({"setting": "a"}, result()), ({"setting": "b"}, on_coins)])
+    page = collect(tmp_path).read_text()
+    assert "The tasks differ, and some may be harder: balls, coins." in page
+    assert "2 cells used a model with a planted carrier: tiny-latent-tail." in page
+    cells = pd.read_csv(tmp_path / "tables" / "cells.csv")
+    assert list(cells["task"]) == ["balls", "coins"]
+    assert set(cells["planted"]) == {read_result(STORED).about["model"]["planted"]}
+
+
+def words(text):
+    return re.findall(r"[a-z]+|\d+", html.unescape(re.sub("<[^>]*>", " ", text)).lower())
+
+
+def test_a_download_holds_the_table_that_the_page_shows(tmp_path):
+    make_grid(tmp_path, [({"seed": 0}, result()), ({"seed": 1}, result({"clean": 6}))])
+    page = re.sub(r"<a [^>]*>[^<]*</a>", "", collect(tmp_path).read_text())
+    shown = [words(table) for table in re.findall("<table.*?</table>", page, flags=re.DOTALL)]
+    downloads = sorted(tmp_path.glob("tables/*.md"))
+    assert len(downloads) > 10
+    assert [path.name for path in downloads if words(path.read_text()) not in shown] == []
+
+
 def test_the_finding_names_the_axis_that_the_call_follows(tmp_path):
     fills = {"able": result(), "unable": result({"clean": 6})}
     cells = [({"seed": seed, "model": name}, fills[name]) for seed in (0, 1) for name in fills]
@@ -250,7 +279,7 @@ def test_a_cell_that_saves_several_results_has_a_row_for_each(tmp_path):
     page, tables = collect(tmp_path, jsonl=True).read_text(), gather(tmp_path).tables
     assert list(tables["usage"]["call"]) == ["needs recurrence"] * 4 + ["failed"]
     assert list(tables["usage"]["updates"].fillna(0)) == [50, 400, 50, 400, 0]
-    assert tables["verdicts"]["call"].notna().all() and "of 9 results" in page
+    assert tables["verdicts"]["call"].notna().all() and "One row for each result" in page
     assert set(tables["counts"]["updates"]) == {50, 400} and list(tables["log"]) == ["seed", "loss"]
     assert set(tables["pooled_seeds"]["seeds"]) == {2}
     shown = pd.read_csv(tmp_path / "tables" / "cells.csv")
@@ -304,5 +333,6 @@ def test_bundled_grids_pass_the_checks(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     trained_first = tmp_path / "outputs" / "models" / "simcot-gpt2-arithmetic"
     shutil.copytree(data_path("models", "tiny-natural"), trained_first)
+    (tmp_path / "test.jsonl").write_text('{"question": "What is 1 + 1?", "answer": "#### 2"}')
     cells = plan(read_grid(data_path("grids", f"{name}.yaml")), tmp_path)
     assert len({cell.identity for cell in cells}) == len(cells) >= 1

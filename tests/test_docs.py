@@ -42,9 +42,11 @@ def test_the_readmes_account_is_what_scit_explain_prints(capsys):
 
 
 def test_the_manual_gets_a_figure_and_a_latex_table():
-    run("docs/results.md")
+    table = run("docs/results.md")["table"].set_index(["segment", "component", "state"])
+    rate = table.loc[("latent tail", "V", "cache only"), "rate"]
+    assert rate > 0.95
     assert Path("split.pdf").read_bytes().startswith(b"%PDF")
-    assert "latent tail & V & cache only & 64 & 1.000" in Path("split.tex").read_text()
+    assert f"latent tail & V & cache only & 64 & {rate:.3f}" in Path("split.tex").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -16,7 +16,7 @@ from scit.cli import main
 from scit.grid.lab import Lab
 from scit.pair_files import write_pairs
 from scit.questions import explaining
-from scit.study.request import USUAL
+from scit.study.request import QUESTIONS
 from scit.training.known import KNOWN
 from scit.training.wired import mix_chain, wire
 
@@ -61,6 +61,7 @@ def test_an_imperfect_model_gets_one_accuracy_and_each_questions_own_answer(tail
 def test_a_guesser_gets_no_account_but_a_reason():
     told = scit.explain(wire(KNOWN["chance"].wiring), mix_chain, n=16, quick=True)
     assert told.usage.reason == "guessing" and list(told.parts()) == ["usage"]
+    assert told.line()["call"] == "no answer: no better than a guess"
     assert set(told.reasons) == {"routes", "verdict", "trace"}
 
 
@@ -134,9 +135,10 @@ def test_an_advised_command_keeps_the_models_options_and_the_whole_path():
 
 
 def test_the_usual_settings_are_the_functions_defaults():
-    for function in (scit.usage, scit.routes, scit.diagnose, scit.trace, scit.explain):
-        for name, default in function.__kwdefaults__.items():
-            assert default == USUAL[name] if name in USUAL else not default, name
+    for question in ("usage", "routes", "verdict", "trace", "explain"):
+        usual = QUESTIONS[question].usual
+        for name, default in getattr(scit, QUESTIONS[question].function).__kwdefaults__.items():
+            assert default == usual[name] if name in usual else not default, name
 
 
 @pytest.mark.parametrize(

@@ -422,15 +422,26 @@ def test_a_grid_names_its_notebook_and_sets_what_has_no_default(folder):
         ("wired", {"kinds": ["shiftd"]}, "No wired model"),
         ("training", {"changes": {"epochs": 3}}, "no such key"),
         ("training", {"objective": "coconut", "steps": 3}, "multiple of latents_per_stage"),
+        ("training_curves", {"recipe": "tiny-steps", "task": "balls"}, "vocabulary lacks"),
+        ("usage", {"problems": "zebras.jsonl"}, "vocabulary lacks"),
         ("training", {"recipe": "tiny-hops", "objective": "pause"}, "neither pause nor coconut"),
     ],
 )
 def test_a_grid_whose_every_cell_would_fail_is_refused(folder, notebook, parameters, message):
+    (folder / "zebras.jsonl").write_text('{"question": "How many zebras?", "answer": 2}')
     grid = Grid(notebook, parameters, {"seed": [0, 1]}, folder)
     for attempt in (plan, run_grid):
         with pytest.raises(InputError, match=f"Every cell would fail.*{message}"):
             attempt(grid, folder / "out")
     assert not (folder / "out").exists()
+
+
+def test_a_dry_run_computes_a_loss_of_the_users(folder):
+    (folder / "terms.py").write_text("def whole(batch):\n    return batch.latents")
+    grid = Grid("training_curves", {"losses": {"terms:whole": 1}}, folder=folder)
+    with pytest.raises(InputError, match=r"Every cell would fail.*terms:whole.*its mean"):
+        plan(grid, folder / "out")
+    assert "terms" not in sys.modules
 
 
 def test_a_dry_run_marks_the_cells_that_would_fail(folder):
@@ -450,8 +461,9 @@ def test_a_model_function_is_identified_by_what_it_returns(folder):
 
 def test_windows_is_told_what_to_do(folder, monkeypatch):
     monkeypatch.setattr(sys, "platform", "win32")
-    with pytest.raises(InputError, match="WSL"):
-        run_grid(Grid("own.ipynb", folder=folder), folder / "out")
+    for attempt in (plan, run_grid):
+        with pytest.raises(InputError, match="WSL"):
+            attempt(Grid("own.ipynb", folder=folder), folder / "out")
 
 
 def test_a_released_grid_opens():

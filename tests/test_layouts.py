@@ -178,6 +178,13 @@ def test_options_inside_the_question_object(tmp_path):
     assert parts(read_questions(jsonl(tmp_path, row))[0]) == CHOSEN
 
 
+@pytest.mark.parametrize("answer, message", [("", "answer is empty"), ("E", "'E' is not one of")])
+def test_a_bad_answer_beside_columns_of_options_is_named(tmp_path, answer, message):
+    good = LAYOUTS["MMLU in columns"][0]
+    with pytest.raises(InputError, match=f"line 3: .*{message}"):
+        read_questions(jsonl(tmp_path, good, good, good | {"Answer": answer}))
+
+
 def test_an_index_is_told_from_a_text_by_the_file_or_the_user(tmp_path):
     modulo = {"question": "12 mod 4 is 1, 2, 3 or 0?", "choices": [*"1230"], "answer": 3}
     assert read_questions(jsonl(tmp_path, modulo, LAYOUTS["MMLU"][0]))[0].answer == "D"

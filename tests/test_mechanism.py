@@ -79,6 +79,7 @@ def test_stopping_early_names_the_steps_that_all_the_problems_would():
 def test_lucky_guesses_are_not_traced():
     traced = trace(wire(KNOWN["chance"].wiring), mix_chain, n=32, solved=True)
     assert traced.reason == "guessing" and traced.found.empty
+    assert traced.line()["call"] == "no trace: no better than a guess"
     assert traced.summary().command.startswith("scit.accuracy") and exhibits(traced)
 
 

@@ -121,7 +121,7 @@ def test_with_too_few_of_equal_length_the_latent_evidence_is_still_shown():
     verdict = scit.diagnose(
         engine(), pairs[:3] + list(map(shorter, pairs[3:])), thresholds=Thresholds(competence=0)
     )
-    assert verdict.no_call_kind == "incomplete" and "of 30 pairs" in verdict.explain()[0]
+    assert verdict.no_call_kind == "incomplete" and "of 30 pairs" in verdict.explain()[1]
     assert "Pair 3: The prompt has 30 tokens in the recipient and 29" in verdict.no_call_reason
 
 
@@ -197,7 +197,8 @@ def test_the_gate_says_what_solved_would_keep_and_solved_keeps_it():
     assert selected.solvable == kept / 100
     assert call(selected) == LATENT and selected.about["selection"]["tried"] == 100
     assert selected.competence == below.checks[0].value < 0.5
-    first = selected.explain()[0]
+    oracle, first = selected.explain()[:2]
+    assert "changes A and leaves B and C alone" in oracle
     assert f"{kept} solved pairs" in first and "100 tried" in first
     assert f"{selected.competence:.2f}" in first
     assert selected.rows.query("measure.str.startswith('clean')")["decoded_win"].all()

@@ -235,6 +235,7 @@ def test_a_saved_run_has_its_pairs_figures_and_numbers(natural, tmp_path):
     assert list(stored["recipient"]) == [pair.recipient for pair in pairs]
     assert list(stored["answer_counterfactual"]) == [p.candidates["counterfactual"] for p in pairs]
     pd.testing.assert_frame_equal(read_result(tmp_path).pairs, natural.pairs)
+    assert scit.read_pairs(tmp_path) == pairs  # with their fields, values and inputs
     figures = sorted(tmp_path.glob("figures/*.pdf"))
     assert len(figures) == page.count("<img") >= 2
     for path in figures:

@@ -10,6 +10,7 @@ import scit
 from scit.checkpoints.folders import save
 from scit.pair_files import read_questions
 from scit.pairs.seen import trained_on_question
+from scit.solution_graphs import graph_pairs, input_pairs, read_graphs
 from scit.training.preparation import training_data
 from scit.training.recipes import read_recipe
 
@@ -75,3 +76,23 @@ def test_what_an_older_checkpoint_knows_is_kept_through_init(tmp_path):
 def test_a_model_that_was_trained_on_no_file_has_seen_none():
     seen = trained_on_question(scit.load("tiny-natural"))
     assert seen.doubt is None and not any(seen(question) for question, _ in SUMS)
+
+
+def test_an_edited_problem_is_never_one_that_was_trained_on(tmp_path):
+    """The file has every sum of its range, so most edits are rows of it."""
+    sums = [(a, b) for a in range(10, 30) for b in range(2, 9)]
+    rows = [
+        (f"Al has {a} and gets {b} . Total ?", f"<<{a}+{b}={a + b}>> #### {a + b}") for a, b in sums
+    ]
+    file = write(tmp_path / "sums.jsonl", rows)
+    scit.train(SHORT, tmp_path / "model", model={"layers": 1, "width": 8}, data=str(file))
+    model, trained = scit.load(tmp_path / "model"), drawn(file)
+    held_out = [problem for problem in read_questions(file) if problem.prompt not in trained]
+
+    assert any(pair.source in trained for pair in graph_pairs(held_out)[0])
+    oracles = [pair.source for pair in graph_pairs(held_out, model=model)[0]]
+    inputs = [each for problem in held_out for each in input_pairs(problem, model=model)]
+    oracles += [each.pair.source for each in inputs if each.pair]
+    donors = [graph.redraw(random.Random(0), model) for graph in read_graphs(held_out)[0]]
+    edited = oracles + [donor.prompt for donor in donors if donor]
+    assert len(edited) > 2 * len(held_out) and not trained.intersection(edited)

@@ -116,6 +116,9 @@ def test_from_a_file_with_coverage(tmp_path):
 
 def test_a_model_keeps_only_edits_of_equal_length():
     class OddDigitsCostMore:
+        def was_taught(self, question):
+            return False
+
         def tokens(self, text):
             return [0] * len(re.findall("[13579]", text))
 
@@ -225,6 +228,9 @@ def prosqa(rng):
 
 
 class Syllables:
+    def was_taught(self, question):
+        return False
+
     def tokens(self, text):
         return re.findall(r"\w{1,3}|\S", text)
 
@@ -275,6 +281,9 @@ def test_prontoqa_pairs(rule, claim):
 
 def test_numbers_outside_a_small_vocabulary_are_passed_over():
     class UpToFifty:
+        def was_taught(self, question):
+            return False
+
         def tokens(self, text):
             if any(int(n) > 50 for n in re.findall(r"\d+", text)):
                 raise InputError("This model's vocabulary lacks that number.")
@@ -305,6 +314,9 @@ def test_each_input_has_its_distance_or_its_reason():
         return [one.distance if one.pair else one.reason for one in inputs]
 
     class OnlyFourteen:
+        def was_taught(self, question):
+            return False
+
         def tokens(self, text):
             return re.findall(r"14|\S", text)
 

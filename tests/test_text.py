@@ -19,7 +19,7 @@ from scit.questions.written import with_written, written_patch
 from scit.study.sample import Trial
 from scit.templates import Problem
 from scit.training.wired import mix, mix_chain
-from scit.training.writers import wire_writer
+from scit.training.writers import WRITERS, wire_writer
 
 QUESTIONS = ["What is 12 plus 7?", "What is 31 plus 5?", "And 2 less 1?"]
 TURNS = (
@@ -285,3 +285,13 @@ def test_a_soft_model_s_account_keeps_its_written_twin_apart(tmp_path):
     assert repr(scit.read_result(tmp_path / "twin")) == repr(told.twin)
     assert "Routes, in text" in (tmp_path / "explain.tex").read_text()
     assert scit.explain(blurred, mix_chain, n=32, quick=True, twin=False).twin is None
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.parametrize("kind", WRITERS)
+def test_four_ways_of_writing_are_told_apart(kind, seed):
+    truth = WRITERS[kind]
+    told = scit.explain(wire_writer(kind, seed, slips=True), mix_chain, 64, seed, quick=True)
+    assert told.usage.needs == truth.needs
+    assert told.routes.routes == dict.fromkeys("abcd", truth.route) | {"e": "direct"}
+    assert tuple(told.trace.found.query("site == 'written'")["variable"]) == truth.written

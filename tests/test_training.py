@@ -24,7 +24,8 @@ from scit.pairs import outside_support
 from scit.pairs.tasks import get_task
 from scit.training import loop as training
 from scit.training.loop import train
-from scit.training.objectives import losses
+from scit.training.objectives import losses, step_result
+from scit.training.preparation import training_data
 from scit.training.recipes import read_recipe, recipe_names
 from scit.training.updates import _stage_taught, start_run, take_update
 
@@ -213,6 +214,16 @@ def test_a_bad_recipe_is_refused_before_anything_is_written(tmp_path, change, me
 
 def test_every_bundled_recipe_is_valid():
     assert len([read_recipe(name) for name in recipe_names()]) >= 12
+
+
+def test_the_papers_recipe_trains_on_gsm8k_aug(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    line = "Ann has {0}. Twice, less 1?||<<{0}*2={1}>> <<{1}-1={2}>> #### {2}"
+    lines = [line.format(a, 2 * a, 2 * a - 1) for a in range(1, 60)]
+    (tmp_path / "train.txt").write_text("\n".join(lines))
+    data = training_data(read_recipe("codi-gpt2-paper"))
+    assert not data.tasks and len(data.sample) == 59
+    assert [step_result(step) for step in data.sample[4].steps] == ["10", "9"]
 
 
 def files(folder):

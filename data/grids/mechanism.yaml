@@ -1,4 +1,4 @@
-# Usage and trace against a known truth: thirteen kinds of wired model and a trained one, three seeds each.
+# Usage and trace against a known truth: thirteen kinds of wired model and two of trained, three seeds each.
 notebook: wired
 parameters: {kinds: null, trained: true, n: 256}
 axes:

@@ -11,4 +11,5 @@ axes:
     tiny-chain: {model: tiny-chain}
     tiny-loop: {model: tiny-loop}
     gpt2-chain: {model: ../gpt2-chain, n: 24}
+    gpt2-carrier: {model: ../gpt2-carrier, n: 24}
     codi-gpt2-arithmetic: {model: ../codi-gpt2-arithmetic, task: balls, n: 24, quick: true}

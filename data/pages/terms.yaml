@@ -1,4 +1,13 @@
 # The words that label figures and tables, by kind of result. Under each exhibit, a report lists those that it uses.
+grid:
+  cell: One run of the grid's notebook, for one value of each thing that was varied.
+  call: What a question found, in a few words.
+  no call: The test did not single out one part of the cache. The words after it say which check failed.
+  borderline: More pairs could change this call.
+  planted: Trained or built so that a chosen part of the cache carries the answer. Finding it checks the test, and says nothing of other models.
+  competence: The share of problems that the model answers rightly when it is left alone.
+  gate: The model's accuracy when it is left alone, which must be high enough for a call.
+  necessity: Whether corrupting the called part loses the model's own answer.
 verdict:
   recipient: The problem that the model is run on.
   oracle: The matched problem, which differs from the recipient in a value or two, and so in its answer.

@@ -83,7 +83,8 @@ def ordered_prediction(differences: pd.DataFrame) -> pd.DataFrame:
     rows = []
     for view, part in differences[differences.scope == "all"].groupby(VIEW[:-1], sort=False):
         steps = part.set_index("contrast").reindex(["same_over_disjoint_data", "separation"])
-        (data, task), p = steps["mean"], steps.p["separation"]
+        (data, task) = steps["mean"]
+        p = steps.p["separation"]
         outcome = "holds" if data >= 0 and task > 0 and p < 0.05 else "not supported"
         rows.append(
             [*view, data, task, p, outcome if (steps.cells >= 6).all() else "too few cells"]
@@ -94,7 +95,8 @@ def ordered_prediction(differences: pd.DataFrame) -> pd.DataFrame:
 # %% ../../nbs/addition/60_analysis.ipynb #architectures
 def architectures(similarities: pd.DataFrame, protocol: Protocol) -> pd.DataFrame:
     """Each architecture's margin, and their paired difference."""
-    rows, keys = [], ["population", "extractor", "threshold"]
+    rows = []
+    keys = ["population", "extractor", "threshold"]
     for view, part in populations(similarities.query("scope == 'all'")).groupby(keys, sort=False):
         wide = part.pivot(index=CELL, columns=["condition", "architecture"], values="cka")
         margins = (wide[DECISIVE] - wide[CONTROL]).dropna()
@@ -123,7 +125,8 @@ def gates(runs: pd.DataFrame, protocol: Protocol) -> pd.DataFrame:
         "architecture", sort=False
     ):
         for level in protocol.thresholds:
-            passed, kept = int(part[f"viable_{level}"].sum()), part[f"kept_{level}"].mean()
+            passed = int(part[f"viable_{level}"].sum())
+            kept = part[f"kept_{level}"].mean()
             rows.append(["viability", name, level, len(part), passed, kept])
     return pd.DataFrame(
         rows, columns=["gate", "architecture", "setting", "runs", "passed", "columns_kept"]
@@ -230,9 +233,12 @@ def primary_pairs(similarities: pd.DataFrame, protocol: Protocol) -> pd.DataFram
 # %% ../../nbs/addition/60_analysis.ipynb #summarise
 def summarise(measured: dict[str, pd.DataFrame], protocol: Protocol) -> dict[str, pd.DataFrame]:
     """The cells' tables, followed by every summary that they allow."""
-    tables, runs, similarities = dict(measured), measured["runs"], measured["similarities"]
+    tables = dict(measured)
+    runs = measured["runs"]
+    similarities = measured["similarities"]
     tables["pairs"] = primary_pairs(similarities, protocol)
-    tables["inclusion"], tables["gates"] = inclusion(runs), gates(runs, protocol)
+    tables["inclusion"] = inclusion(runs)
+    tables["gates"] = gates(runs, protocol)
     tables["conditions"] = estimates(
         populations(similarities), [*VIEW, "condition"], "cka", protocol
     )

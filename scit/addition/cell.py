@@ -72,7 +72,8 @@ def passes_gate(run: Run, train_accuracy: float, test_accuracy: float) -> bool:
 # %% ../../nbs/addition/55_cell.ipynb #describe
 def gate_run(run: Run, device: str = "cpu") -> dict[str, Any]:
     """A trained run's accuracies, and whether it passes the gate."""
-    logits, answers = stored([run], device)(PROBLEMS[None])[0], run.answers()
+    logits = stored([run], device)(PROBLEMS[None])[0]
+    answers = run.answers()
     train, test = (
         float(exact_accuracy(logits[ids], answers[ids]))
         for ids in (run.problems(), run.problems("test"))
@@ -94,15 +95,20 @@ def describe_run(run: Run, device: str = "cpu") -> dict[str, Any]:
     return row
 
 # %% ../../nbs/addition/55_cell.ipynb #views
-DECISIVE, CONTROL = "disjoint_data_different_init", "addition_vs_xor"
+DECISIVE = "disjoint_data_different_init"
+CONTROL = "addition_vs_xor"
 CARRY_STRATA = ("no_carry", "one_carry", "two_carries", "more_carries")
 View = tuple[str, float, str]
 
 
 def views(run: Run, device: str = "cpu") -> dict[View, Array]:
     """A Gram matrix for each (extractor, threshold, scope)."""
-    effects, probes, protocol = stored_signature(run, device), run.problems("test"), run.protocol
-    answers, primary, grams = run.answers()[probes], protocol.thresholds[0], {}
+    effects = stored_signature(run, device)
+    probes = run.problems("test")
+    protocol = run.protocol
+    answers = run.answers()[probes]
+    primary = protocol.thresholds[0]
+    grams = {}
     detailed = run.name in protocol.conditions[DECISIVE] + protocol.conditions[CONTROL]
     for extractor in EXTRACTORS:
         for threshold in protocol.thresholds:
@@ -123,10 +129,8 @@ def views(run: Run, device: str = "cpu") -> dict[View, Array]:
 
 # %% ../../nbs/addition/55_cell.ipynb #compare
 def _compare(runs: dict[str, Run], device: str) -> Iterator[tuple[str, list[str], View, float]]:
-    grams, first = (
-        {name: views(run, device) for name, run in runs.items()},
-        next(iter(runs.values())),
-    )
+    grams = {name: views(run, device) for name, run in runs.items()}
+    first = next(iter(runs.values()))
     random = np.random.default_rng(first.stream("rotations"))
     rotations = [
         random_rotation(first.problems("test"), random) for _ in range(first.protocol.rotations)
@@ -169,7 +173,8 @@ def similarities(
 def describe_core(run: Run, device: str = "cpu") -> dict[str, Any]:
     """A Transformer's causal core, as a row of the `cores` table."""
     cut = cut_after(stored([run], device), (run.protocol.blocks - 1) // 2)
-    splits, seed = (run.problems(), run.problems("test")), run.stream("core", run.name)
+    splits = (run.problems(), run.problems("test"))
+    seed = run.stream("core", run.name)
     scores = judge_core(cut, *splits, run.answers(), run.protocol.core_energy, seed)
     return {"role": run.name, "task": run.role.task, **scores}
 
@@ -188,7 +193,8 @@ def measure(
     runs: Sequence[Run], primary_only: bool, device: str = "cpu"
 ) -> dict[str, pd.DataFrame]:
     """The tables of one cell's trained and probed runs."""
-    first, described = runs[0], pd.DataFrame([describe_run(run, device) for run in runs])
+    first = runs[0]
+    described = pd.DataFrame([describe_run(run, device) for run in runs])
     tables = {"similarities": pd.DataFrame(similarities(runs, described, device))}
     if not primary_only:
         cored = [

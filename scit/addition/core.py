@@ -63,7 +63,9 @@ def judge_core(
     cut: Cut, train: Array, test: Array, answers: Array, energy: float, seed: int
 ) -> dict[str, float]:
     """The core's share of the rank, and test accuracy under each treatment."""
-    core, states, mean = find_core(cut, train, energy), cut.states[test], cut.states[train].mean(0)
+    core = find_core(cut, train, energy)
+    states = cut.states[test]
+    mean = cut.states[train].mean(0)
     treated = {"intact": states}
     for name, basis in {"core": core, "random": random_basis(states, core.shape[1], seed)}.items():
         treated[f"{name}_kept"] = overwrite(mean, basis, states @ basis)

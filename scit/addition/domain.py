@@ -31,7 +31,9 @@ SUMS = bits(LEFT + RIGHT)
 # %% ../../nbs/addition/05_domain.ipynb #ripple
 def ripple(problems: Array, forced: tuple[int, Array] | None = None) -> tuple[Array, Array]:
     """The answer bits and the carry into each position, both [problem, position]."""
-    carry, answers, carries = np.zeros_like(problems), [], []
+    carry = np.zeros_like(problems)
+    answers = []
+    carries = []
     for position in range(POSITIONS):
         if forced is not None and forced[0] == position:
             carry = forced[1]

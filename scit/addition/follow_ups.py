@@ -40,7 +40,8 @@ def gru_gates(
     folder: Path, protocol: Protocol, widths: Iterable[int] = (4, 8, 16, 32, 64, 128)
 ) -> pd.DataFrame:
     """The gate for two seeds of every addition and XOR role, as a GRU of each width."""
-    spare, rows = len(protocol.partitions), []
+    spare = len(protocol.partitions)
+    rows = []
     partitions = search_partitions(keep=spare + 1)
     for width in widths:
         trial = replace(protocol, gru_width=width, partitions=partitions)
@@ -90,21 +91,25 @@ def sample_lookahead(
     folder: Path, protocol: Protocol, seeds: int = 1, partitions: int = 3
 ) -> Tables:
     """The lookahead test on the recipient of a few cells, with nothing else trained."""
-    settings, gates, rows = load_substitution(), [], []
+    settings = load_substitution()
+    gates = []
+    rows = []
     for seed, partition in product(range(seeds), range(partitions)):
         run = Run(folder, protocol, seed, partition, "transformer", settings.recipient)
         train_runs([run])
         cell = {"seed": seed, "partition": partition}
         gates.append(cell | gate_run(run))
         rows += [cell | row for row in seek_lookahead(run, settings)]
-    runs, scores = pd.DataFrame(gates), pd.DataFrame(rows)
+    runs = pd.DataFrame(gates)
+    scores = pd.DataFrame(rows)
     summary = lookahead_summary(scores, runs, protocol)
     return {"lookahead_runs": runs, "lookaheads": scores, "lookahead_summary": summary}
 
 # %% ../../nbs/addition/75_follow_ups.ipynb #findings
 def write_findings(work: str | Path, out: str | Path) -> None:
     """Regenerate the tables of the findings in `out`, resumably, working in `work`."""
-    work, protocol = Path(work), load_protocol()
+    work = Path(work)
+    protocol = load_protocol()
     tables = run_convergence(work, amendments=ORIGINAL)
     for raw in ("similarities", "cores", "substitutions"):
         del tables[raw]

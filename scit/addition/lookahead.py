@@ -28,7 +28,8 @@ def swap_signal(variable: str, base: Array, source: Array, position: int) -> Arr
     signals = {name: table[base] for name, table in SIGNALS.items()}
     for name in SIGNALS if variable == "both" else [variable]:
         signals[name][:, position] = SIGNALS[name][source, position]
-    generate, answer = signals["generate"], signals["propagate"].copy()
+    generate = signals["generate"]
+    answer = signals["propagate"].copy()
     for k in range(1, POSITIONS):
         paths = [generate[:, j] * signals["propagate"][:, j + 1 : k].prod(1) for j in range(k)]
         answer[:, k] ^= np.max(paths, 0)
@@ -37,7 +38,8 @@ def swap_signal(variable: str, base: Array, source: Array, position: int) -> Arr
 # %% ../../nbs/addition/50_lookahead.ipynb #judge
 def judge_signal(slot: Slot, variable: str, pairs: Array) -> dict[str, float]:
     """Swap the slot between each pair's problems, and hold the answers against the program."""
-    (base, source), later = pairs, slice(slot.position + 1, None)
+    (base, source) = pairs
+    later = slice(slot.position + 1, None)
     wanted = swap_signal(variable, base, source, slot.position)
     right = (slot.write(base, slot.read(source)) > 0).cpu().numpy() == wanted
     changed = wanted != SUMS[base]
@@ -58,7 +60,8 @@ def seek_lookahead(
     run: Run, settings: Substitution, device: str = "cpu"
 ) -> Iterator[dict[str, Any]]:
     """One row for each site, position, variable and slot of a stored Transformer."""
-    model, seed = stored([run], device), run.stream("substitution")
+    model = stored([run], device)
+    seed = run.stream("substitution")
     pairs = np.random.default_rng(seed).choice(run.problems("test"), (2, settings.pairs))
     for block, site in enumerate(model.sites[3:-2:3]):
         cut = cut_after(model, block)

@@ -30,7 +30,8 @@ class Linear(nn.Module):
         self, generators: list[torch.Generator], inputs: int, outputs: int, fan_in: int = 0
     ) -> None:
         super().__init__()
-        self.widens, bound = inputs < outputs, (fan_in or inputs) ** -0.5
+        self.widens = inputs < outputs
+        bound = (fan_in or inputs) ** -0.5
         self.stored = _uniform(generators, bound, *sorted((inputs, outputs)))
         self.bias = _uniform(generators, bound, outputs)
 
@@ -89,9 +90,11 @@ class Block(nn.Module):
 
     def __init__(self, generators: list[torch.Generator], protocol: Protocol) -> None:
         super().__init__()
-        width, self.heads = protocol.width, protocol.heads
+        width = protocol.width
+        self.heads = protocol.heads
         self.attention_norm, self.mlp_norm = (Norm(len(generators), width) for _ in range(2))
-        self.qkv, self.out = Linear(generators, width, 3 * width), Linear(generators, width, width)
+        self.qkv = Linear(generators, width, 3 * width)
+        self.out = Linear(generators, width, width)
         self.up = Linear(generators, width, protocol.hidden)
         self.down = Linear(generators, protocol.hidden, width)
 
@@ -142,17 +145,20 @@ class Transformers(Population):
 
     def __init__(self, seeds: Sequence[int], protocol: Protocol) -> None:
         super().__init__()
-        generators, width = [torch.Generator().manual_seed(seed) for seed in seeds], protocol.width
+        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        width = protocol.width
         self.embed = Linear(generators, 3, width)
         places = [0.02 * torch.randn(POSITIONS, 1, width, generator=each) for each in generators]
         self.position = nn.Parameter(torch.stack(places))
         self.blocks: Any = nn.ModuleList(
             Block(generators, protocol) for _ in range(protocol.blocks)
         )
-        self.norm, self.head = Norm(len(seeds), width), Linear(generators, width, 1)
+        self.norm = Norm(len(seeds), width)
+        self.head = Linear(generators, width, 1)
         parts = ("attention", "mlp", "residual")
         inner = [f"block{i}_{part}" for i in range(protocol.blocks) for part in parts]
-        self.sites, self.dropouts = ["embedding", *inner, "final"], 2 * protocol.blocks
+        self.sites = ["embedding", *inner, "final"]
+        self.dropouts = 2 * protocol.blocks
         self.width = width
 
     def forward(
@@ -162,7 +168,8 @@ class Transformers(Population):
             return x + (update if masks is None else update * masks[:, mask])
 
         visit = edit or (lambda site, value: value)
-        choices, table = self.choices(problems), self.embed(self.inputs()) + self.position
+        choices = self.choices(problems)
+        table = self.embed(self.inputs()) + self.position
         x = visit(0, choices @ table)
         for i, block in enumerate(self.blocks):
             qkv = block.project(x) if i or edit else choices @ block.project(table)
@@ -179,8 +186,11 @@ class GRUs(Population):
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
         width = protocol.gru_width or protocol.width
         self.drive = Linear(generators, 3, 3 * width, fan_in=width)
-        self.recur, self.head = Linear(generators, width, 3 * width), Linear(generators, width, 1)
-        self.sites, self.dropouts, self.width = ["hidden"], 1, width
+        self.recur = Linear(generators, width, 3 * width)
+        self.head = Linear(generators, width, 1)
+        self.sites = ["hidden"]
+        self.dropouts = 1
+        self.width = width
 
     def step(self, drive: Tensor, state: Tensor) -> Tensor:
         gates, new = drive.split(2 * self.width, -1)

@@ -54,7 +54,8 @@ def varying(table: pd.DataFrame, free: str, **wanted: Any) -> pd.DataFrame:
 
 # %% ../../nbs/addition/65_report.ipynb #headline
 def headline(tables: dict[str, pd.DataFrame], protocol: Protocol) -> Iterator[str]:
-    runs, ours = tables["runs"], tables["paper"].set_index("key")
+    runs = tables["runs"]
+    ours = tables["paper"].set_index("key")
     counts = runs[runs.role.isin(list(protocol.roles))].architecture.value_counts()
     if protocol == load_protocol(ORIGINAL):
         yield "This run used the protocol as first locked, with GRUs as wide as the Transformers."
@@ -219,7 +220,8 @@ def study_report(tables: dict[str, pd.DataFrame], protocol: Protocol) -> Report:
     summary = Summary(
         "Causal convergence in tiny adders", [*map(Sentence, headline(tables, protocol))]
     )
-    figure, source = plot_conditions(tables["conditions"]), {"CSV": "tables/conditions.csv"}
+    figure = plot_conditions(tables["conditions"])
+    source = {"CSV": "tables/conditions.csv"}
     picture = Exhibit(
         "similarity", "Similarity", "Compare the rows with one another.", figure, None, source
     )

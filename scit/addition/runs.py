@@ -73,7 +73,8 @@ def initial(runs: Sequence[Run], device: str = "cpu") -> Population:
 # %% ../../nbs/addition/30_runs.ipynb #stored
 def stored(runs: Sequence[Run], device: str = "cpu") -> Population:
     """The runs' networks after training, frozen."""
-    models, files = initial(runs, device), [load_file(run.path("models")) for run in runs]
+    models = initial(runs, device)
+    files = [load_file(run.path("models")) for run in runs]
     models.load_state_dict({key: torch.stack([file[key] for file in files]) for key in files[0]})
     return models.requires_grad_(False)
 
@@ -131,7 +132,8 @@ def train_runs(runs: Iterable[Run], device: str = "cpu", together: int | None = 
         return run.architecture, run.role.trained, run.learning_rate
 
     def work(batch: list[Run]) -> None:
-        models, first = initial(batch, device), batch[0]
+        models = initial(batch, device)
+        first = batch[0]
         if first.role.trained:
             problems = np.stack([run.problems() for run in batch])
             targets = np.stack([run.answers()[run.problems()] for run in batch])

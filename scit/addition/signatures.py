@@ -36,7 +36,8 @@ class _Lookup:
     def __init__(
         self, tree: _Tree, start: int, stop: int, shape: tuple[int, int, int], like: Tensor
     ) -> None:
-        (models, chunk, self.heads), nodes = shape, len(tree.position)
+        (models, chunk, self.heads) = shape
+        nodes = len(tree.position)
         rows = np.arange(models * nodes).reshape(models, nodes, 1).repeat(chunk, 2)
         fresh = rows[:, start:stop]
         fresh[:] = models * nodes + np.arange(fresh.size).reshape(fresh.shape)
@@ -50,7 +51,8 @@ class _Lookup:
 
     def __call__(self, clean: Tensor, fresh: Tensor) -> Tensor:
         width = clean.shape[-1] // 3
-        table, size = torch.cat([clean.view(-1, width), fresh.view(-1, width)]), width // self.heads
+        table = torch.cat([clean.view(-1, width), fresh.view(-1, width)])
+        size = width // self.heads
         queries = F.embedding(self.queries, table)
         scores = torch.stack(
             [F.embedding(k, table).mul_(queries).view(-1, size).sum(-1) for k in self.keys]
@@ -65,7 +67,8 @@ class _Lookup:
 def _freeze(
     layer: Linear, activation: str | None = None, order: Tensor | slice = slice(None)
 ) -> Callable[..., Tensor]:
-    weight, bias = layer.weight[:, order].contiguous(), layer.bias[:, order]
+    weight = layer.weight[:, order].contiguous()
+    bias = layer.bias[:, order]
     if len(weight) == 1:
         return PackedLinear(weight[0], bias[0], activation)
 
@@ -79,12 +82,11 @@ def _freeze(
 class _FrozenBlock:
     def __init__(self, block: Block, clean_input: Tensor) -> None:
         order = torch.arange(3 * clean_input.shape[-1]).view(block.heads, 3, -1).transpose(0, 1)
-        self.block, self.qkv = block, _freeze(block.qkv, order=order.flatten())
-        self.out, self.up, self.down = (
-            _freeze(block.out),
-            _freeze(block.up, "gelu"),
-            _freeze(block.down),
-        )
+        self.block = block
+        self.qkv = _freeze(block.qkv, order=order.flatten())
+        self.out = _freeze(block.out)
+        self.up = _freeze(block.up, "gelu")
+        self.down = _freeze(block.down)
         self.clean = self.qkv(block.attention_norm(clean_input))
 
     def mlp(self, x: Tensor) -> Tensor:
@@ -100,7 +102,8 @@ TOKENS = 768
 
 class _Restart:
     def __init__(self, models: Transformers, problems: Array) -> None:
-        self.models, self.tree = models, _Tree(problems)
+        self.models = models
+        self.tree = _Tree(problems)
         self.clean: list[Tensor] = []
         self.lookups: dict[tuple[int, int, int], _Lookup] = {}
         logits = models(problems[None], self.record)
@@ -121,7 +124,8 @@ class _Restart:
     def effects(self, site: int, position: int) -> Tensor:
         """Logit changes [model, node, channel]."""
         start, stop = self.tree.starts[position : position + 2]
-        value, width = self.clean[site][:, start:stop], self.clean[0].shape[-1]
+        value = self.clean[site][:, start:stop]
+        width = self.clean[0].shape[-1]
         result = value.new_zeros(*self.logits.shape[:2], width)
         if site == len(self.clean) - 1:
             result[:, start:stop] = -value[:, :, 0] * self.models.head.weight
@@ -146,7 +150,8 @@ class _Restart:
 
 # %% ../../nbs/addition/25_signatures.ipynb #gru
 def _gru_effects(models: GRUs, problems: Array) -> Tensor:
-    tree, states = _Tree(problems), [models.tensor(np.zeros((len(models), 1, 1, models.width)))]
+    tree = _Tree(problems)
+    states = [models.tensor(np.zeros((len(models), 1, 1, models.width)))]
     drives = (models.choices(problems[None]) @ models.drive(models.inputs())).transpose(1, 2)
     steps = []
     for position in range(POSITIONS):
@@ -173,10 +178,8 @@ def signature(models: Population, problems: Array) -> Tensor:
     if isinstance(models, GRUs):
         return _gru_effects(models, problems)
     assert isinstance(models, Transformers)
-    restart, places = (
-        _Restart(models, problems),
-        product(range(len(models.sites)), range(POSITIONS)),
-    )
+    restart = _Restart(models, problems)
+    places = product(range(len(models.sites)), range(POSITIONS))
     return torch.cat([restart.effects(*place) for place in places], -1)[
         :, restart.tree.nodes.ravel()
     ]

@@ -142,7 +142,8 @@ def run_convergence(
 
     `executor` is `local`, `slurm`, or `process` for no workers and no notebooks.
     """
-    out, changes = Path(out), dict(amendments or {})
+    out = Path(out)
+    changes = dict(amendments or {})
     if _as_begun(load_protocol(changes), _stored_hashes(out)).gru_width is None:
         changes = ORIGINAL | changes
     protocol = load_protocol(changes)

@@ -76,11 +76,13 @@ def learn_slot(
     start: Slot, problems: Array, settings: Substitution, seed: int, program: Program = swap_carry
 ) -> Slot:
     """The subspace whose interchange best imitates the program's."""
-    cut, position = start.cut, start.position
+    cut = start.cut
+    position = start.position
     draws = np.random.default_rng(seed).choice(problems, (settings.steps, 2, settings.batch))
 
     def loss(basis: Tensor, step: int) -> Tensor:
-        (base, source), slot = draws[step], Slot(cut, position, basis)
+        (base, source) = draws[step]
+        slot = Slot(cut, position, basis)
         logits = slot.write(base, slot.read(source))
         wanted = torch.as_tensor(program(base, source, position)).to(logits)
         return F.binary_cross_entropy_with_logits(logits, wanted)
@@ -92,10 +94,12 @@ def learn_slot(
 # %% ../../nbs/addition/45_substitution.ipynb #judge
 def judge_slot(slot: Slot, values: Tensor, train: Array, pairs: Array) -> dict[str, float]:
     """Write `values` [problem, rank] of each pair's source into its base, and score the answers."""
-    (base, source), position = pairs, slot.position
+    (base, source) = pairs
+    position = slot.position
     wanted = swap_carry(base, source, position)
     given = (slot.write(base, values[source]) > 0).cpu().numpy()
-    exact, changes = (given == wanted).all(1), (wanted != SUMS[base]).sum(1)
+    exact = (given == wanted).all(1)
+    changes = (wanted != SUMS[base]).sum(1)
     probes = np.unique(base)
     ablated = (slot.write(probes, values[train].mean(0)) > 0).cpu().numpy()
     outcomes = {
@@ -137,13 +141,14 @@ def cut_before(model: GRUs, position: int) -> Cut:
 
 # %% ../../nbs/addition/45_substitution.ipynb #places
 def _cuts(model: Population) -> Iterator[tuple[str, int, Cut]]:
-    for block, site in enumerate(["hidden"] if isinstance(model, GRUs) else model.sites[3:-2:3]):
-        for position in range(1, POSITIONS):
-            yield (
-                site,
-                position,
-                cut_before(model, position) if isinstance(model, GRUs) else cut_after(model, block),
-            )
+    positions = range(1, POSITIONS)
+    if isinstance(model, GRUs):
+        for position in positions:
+            yield "hidden", position, cut_before(model, position)
+        return
+    for block, site in enumerate(model.sites[3:-2:3]):
+        for position in positions:
+            yield site, position, cut_after(model, block)
 
 # %% ../../nbs/addition/45_substitution.ipynb #cell
 def substitute(
@@ -153,7 +158,8 @@ def substitute(
     cast = {"recipient": runs[settings.recipient]} | {
         k: runs[v] for k, v in settings.donors.items()
     }
-    train, seed = cast["recipient"].problems(), cast["recipient"].stream("substitution")
+    train = cast["recipient"].problems()
+    seed = cast["recipient"].stream("substitution")
     pairs = np.random.default_rng(seed).choice(
         cast["recipient"].problems("test"), (2, settings.pairs)
     )

@@ -23,7 +23,6 @@ from torch import Tensor, nn
 from transformers import (
     CONFIG_MAPPING,
     AutoConfig,
-    AutoModelForCausalLM,
     AutoTokenizer,
     PreTrainedTokenizerFast,
 )
@@ -44,7 +43,7 @@ from scit.locations import (
     locate,
 )
 from ..models import Format, LatentModel
-from ..models.architectures import check_architecture, quiet_transformers, runnable_type
+from ..models.architectures import check_architecture, new_lm, quiet_transformers, runnable_type
 from ..models.checking import rehearse
 from ..models.inspection import free_memory
 
@@ -242,7 +241,7 @@ def empty_lm(config: Any, dtype: torch.dtype) -> Any:
     check_architecture(config)
     try:
         with quiet_transformers(), no_init_weights():
-            lm = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+            lm = new_lm(config, dtype)
     except (KeyError, ValueError, TypeError, ZeroDivisionError) as error:
         reason = str(error).partition("\n")[0]
         raise InputError(

@@ -168,7 +168,9 @@ def _departures(step: nn.Module, generation: Mapping[str, Any]) -> str | None:
 
 # %% ../../nbs/03_models/47_instruct.ipynb #asked
 CUE = "\nThe final answer is"
-SOFT_STEPS, TEXT_STEPS, THINKING_STEPS = 96, 256, 2048
+SOFT_STEPS = 96
+TEXT_STEPS = 256
+THINKING_STEPS = 2048
 
 
 @dataclass(frozen=True)

@@ -73,9 +73,8 @@ def _summarise(cells: Sequence["Cell"], listed: Sequence[str] = ("failed",)) -> 
         if cell.status in listed:
             click.echo(f"{cell.status:8}{cell.label}" + (f": {cell.error}" if cell.error else ""))
     counts = Counter(cell.status for cell in cells)
-    click.echo(
-        f"{len(cells)} cells: " + ", ".join(f"{n} {status}" for status, n in sorted(counts.items()))
-    )
+    total = "1 cell" if len(cells) == 1 else f"{len(cells)} cells"
+    click.echo(f"{total}: " + ", ".join(f"{n} {status}" for status, n in sorted(counts.items())))
 
 # %% ../../nbs/11_commands/40_batches.ipynb #grid
 @click.command()

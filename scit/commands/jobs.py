@@ -74,7 +74,8 @@ def job_of(question: str, options: dict[str, Any], **settings: Any) -> Job:
     subject = {name: options.pop(name, None) for name in ("task", "problems", "pairs", "distance")}
     subject["columns"] = dict(text.partition("=")[::2] for text in options.pop("columns"))
     settings |= {"n": options.pop("n"), "seed": options.pop("seed")}
-    out, overwrite = options.pop("out"), options.pop("overwrite")
+    out = options.pop("out")
+    overwrite = options.pop("overwrite")
     dry_run = options.pop("dry_run", False)
     given = {name: value for name, value in subject.items() if value}
     return Job(question, options, given, settings, out, overwrite, dry_run)

@@ -7,9 +7,10 @@ __all__ = ['PastStop', 'Engine', 'as_engine', 'interchange', 'decode', 'record']
 
 # %% ../../nbs/04_engine/30_engine.ipynb #imports
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
+from functools import partial
 from io import BytesIO
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
@@ -61,48 +62,71 @@ from ..patching import CLEAN, Patch, as_patches, check_fields
 from ..remembered import shared
 
 # %% ../../nbs/04_engine/30_engine.ipynb #by-label
-def _by_label(
-    pairs: Sequence[Pair], patches: Sequence[Patch], logp: NDArray[Any]
-) -> tuple[list[str], NDArray[Any], NDArray[Any]]:
-    """The labels, the scores in their order with one place to spare, and each source's own."""
+@dataclass(frozen=True)
+class _Labelled:
+    """Scores in the order of `labels`, with one place to spare for a source's own answer."""
+
+    labels: list[str]
+    logp: NDArray[Any]  # [patch, pair, place]
+    source_places: NDArray[Any]  # [patch, pair]: where the source's own answer is
+
+
+def _by_label(pairs: Sequence[Pair], patches: Sequence[Patch], logp: NDArray[Any]) -> _Labelled:
     labels = list(dict.fromkeys(label for pair in pairs for label in pair.candidates))
-    homes, sources = (
-        {label: place for place, label in enumerate(labels)},
-        [*map(source_of, patches)],
-    )
-    ordered = np.full((*logp.shape[:2], len(labels) + 1), np.nan, np.float32)
-    own = np.zeros(logp.shape[:2], int)
+    place_of = {label: place for place, label in enumerate(labels)}
+    spare = len(labels)
+    sources = [source_of(patch) for patch in patches]
+    ordered = np.full((*logp.shape[:2], spare + 1), np.nan, np.float32)
+    source_places = np.zeros(logp.shape[:2], int)
     for index, pair in enumerate(pairs):
-        places = [*(homes[label] for label in pair.candidates), len(labels)]
+        places = [place_of[label] for label in pair.candidates] + [spare]
         ordered[:, index, places[: logp.shape[2]]] = logp[:, index, : len(places)]
-        theirs = {name: places[candidates_for(pair, name)[1]] for name in set(sources)}
-        own[:, index] = [theirs[name] for name in sources]
-    return labels, ordered, own
+        by_source = {name: places[candidates_for(pair, name)[1]] for name in set(sources)}
+        source_places[:, index] = [by_source[name] for name in sources]
+    return _Labelled(labels, ordered, source_places)
 
 # %% ../../nbs/04_engine/30_engine.ipynb #interchange
+_MAIN_LABELS = ("counterfactual", "recipient")
+
+
 def _interchange(
-    sweeper: Sweeper, known: Any, pairs: list[Pair], patches: list[Patch], decode: bool
+    sweeper: Sweeper,
+    clean_scores: MutableMapping[Any, Any],
+    pairs: list[Pair],
+    patches: list[Patch],
+    decode: bool,
 ) -> pd.DataFrame:
-    """`known` holds the clean scores of the counterfactual and the recipient's answer."""
     model = sweeper.model
-    keys = [(p.recipient, p.candidates["counterfactual"], p.candidates["recipient"]) for p in pairs]
-    clean = [known.get(key) for key in keys]
-    cold = any(scores is None for scores in clean)
-    running = [*patches, Patch(segment=None, source=source_of(patches[0]))] if cold else patches
-    reading = Reading(
-        lambda i, name: candidates_for(pairs[i], name)[0], scored=True, written=decode
+    keys = [(pair.recipient, *map(pair.candidates.get, _MAIN_LABELS)) for pair in pairs]
+    clean = [clean_scores.get(key) for key in keys]
+    needs_clean_run = any(scores is None for scores in clean)
+    running = list(patches)
+    if needs_clean_run:
+        running.append(Patch(segment=None, source=source_of(patches[0])))
+
+    def candidates(index: int, source: str) -> Sequence[str]:
+        return candidates_for(pairs[index], source)[0]
+
+    found = collect(sweeper, pairs, running, Reading(candidates, scored=True, written=decode))
+    scores = _by_label(pairs, running, found.logp)
+    if needs_clean_run:
+        main_places = [scores.labels.index(label) for label in _MAIN_LABELS]
+        clean = list(scores.logp[-1][:, main_places])
+        clean_scores.update(zip(keys, clean, strict=True))
+
+    asked = slice(len(patches))
+    table = with_outcomes(
+        frame(patches, found.facts),
+        scores.labels,
+        scores.logp[asked],
+        scores.source_places[asked],
+        np.array(clean),
+        near_tie(model.lm.dtype),
     )
-    found = collect(sweeper, pairs, running, reading)
-    labels, logp, own = _by_label(pairs, running, found.logp)
-    if cold:
-        clean = list(logp[-1][:, [labels.index("counterfactual"), labels.index("recipient")]])
-        known.update(zip(keys, clean, strict=True))
-    count, near = len(patches), near_tie(model.lm.dtype)
-    table = frame(patches, found.facts)
-    table = with_outcomes(table, labels, logp[:count], own[:count], np.array(clean), near)
     if decode:
-        table["text"] = found.texts[:count].ravel()
-        table[["answer", "decoded"]] = read_replies(model, table, pairs, patches).iloc[:, :2]
+        table["text"] = found.texts[asked].ravel()
+        read = read_replies(model, table, pairs, patches)
+        table[["answer", "decoded"]] = read[["answer", "decoded"]]
         table["decoded_win"] = table["decoded"] == table["target"]
     return table
 
@@ -110,21 +134,26 @@ def _interchange(
 def _decode(
     sweeper: Sweeper, pairs: list[Pair], patches: list[Patch], sampling: Sampling | None
 ) -> pd.DataFrame:
-    def likely(index: int, source: str) -> list[str]:
+    def likely_answers(index: int, source: str) -> list[str]:
+        if sampling:
+            return []
         answers = [pairs[index].get(name).answer for name in ("recipient", source)]
         try:
-            short = [a for a in answers if len(sweeper.model.answer_ids(a)) <= 16]
+            return [answer for answer in answers if len(sweeper.model.answer_ids(answer)) <= 16]
         except InputError:  # an answer that the model cannot spell, and so will not write
             return []
-        return [] if sampling else short
 
-    found = collect(sweeper, pairs, patches, Reading(likely, written=True, sampling=sampling))
-    table, samples = frame(patches, found.facts), found.texts.shape[-1]
-    table = table.take(table.index.repeat(samples)).reset_index(drop=True)
-    table = table.assign(sample=table.index % samples, text=found.texts.ravel())
+    reading = Reading(likely_answers, written=True, sampling=sampling)
+    found = collect(sweeper, pairs, patches, reading)
+    table = frame(patches, found.facts)
+    table = table.take(table.index.repeat(reading.samples)).reset_index(drop=True)
+    table["sample"] = table.index % reading.samples
+    table["text"] = found.texts.ravel()
     table = table.join(read_replies(sweeper.model, table, pairs, patches))
-    wins = {f"{label}_win": table["decoded"] == label for label in ("counterfactual", "recipient")}
-    return table.assign(target_win=table["decoded"] == table["target"], **wins)
+    table["target_win"] = table["decoded"] == table["target"]
+    for label in _MAIN_LABELS:
+        table[f"{label}_win"] = table["decoded"] == label
+    return table
 
 # %% ../../nbs/04_engine/30_engine.ipynb #fresh
 _CHECKED: WeakKeyDictionary[Any, tuple[str, bool]] = WeakKeyDictionary()
@@ -135,16 +164,17 @@ def _version(model: LatentModel) -> str:
     check_placement(model.lm)
     version = fingerprint(model.lm.eval(), model.projection.eval())
     if any(modifications(model.lm)):
-        version += str(
-            zlib.crc32(own_scores(model.lm, min(48, model.context)).cpu().numpy().tobytes())
-        )
+        probe = own_scores(model.lm, min(48, model.context))
+        version += str(zlib.crc32(probe.cpu().numpy().tobytes()))
     return version
 
 
 def _backbone(model: LatentModel, version: str) -> Backbone:
     """A backbone that has passed its check, now or on this same version of the model."""
-    checked, fused = _CHECKED.get(model.lm, ("", False))
-    backbone = Backbone(model.lm, fuse=fused) if checked == version else checked_backbone(model.lm)
+    checked_version, fused = _CHECKED.get(model.lm, ("", False))
+    if checked_version == version:
+        return Backbone(model.lm, fuse=fused)
+    backbone = checked_backbone(model.lm)
     _CHECKED[model.lm] = version, backbone.fused
     return backbone
 
@@ -160,7 +190,8 @@ def _skips(past_stop: PastStop) -> bool:
 
 def _as_pairs(pairs: Sequence[Pair], patches: Sequence[Patch]) -> tuple[list[Pair], list[Patch]]:
     given: Any = pairs
-    pairs, patches = [given] if isinstance(given, Pair) else list(given), as_patches(patches)
+    pairs = [given] if isinstance(given, Pair) else list(given)
+    patches = as_patches(patches)
     if not pairs or not patches:
         raise InputError("There is nothing to run; give at least one pair and one patch.")
     if not all(isinstance(pair, Pair) for pair in pairs):
@@ -176,11 +207,8 @@ def _as_answers(answers: Sequence[Sequence[str]], cases: int) -> list[list[str]]
 
 def _check_single(patch: Patch, reader: str, *refused: str) -> None:
     """Refuse a patch that cannot run as a branch, or that sets one of these fields."""
-    check_fields(
-        patch,
-        reader,
-        {field.name for field in fields(Patch)} - {"hold", "restop", "mark", *refused},
-    )
+    honoured = {field.name for field in fields(Patch)} - {"hold", "restop", "mark", *refused}
+    check_fields(patch, reader, honoured)
     if patch.component == "residual":
         raise InputError(f"{reader} cannot honour a patch of the residual stream.")
     if patch.hidden and patch.loops:
@@ -207,21 +235,26 @@ class Engine:
     ) -> None:
         self.model = model
         self._version = ""
-        self._batch_size = batch_size
-        self._sizes = memory, batch_size, store_bytes, disk_bytes
-        self._memory = shared() if remember else None
+        self._sizes = {
+            "memory": memory,
+            "batch_size": batch_size,
+            "store_bytes": store_bytes,
+            "disk_bytes": disk_bytes,
+        }
+        self._remembered = shared() if remember else None
         self._fresh()
 
     def _fresh(self) -> Sweeper:
+        """The sweeper, which is begun again if the model has changed."""
         version = _version(self.model)
         if version != self._version:
             self._version = ""
-            self._clean = LRUCache[Any, Any](2**14)
+            self._clean_scores = LRUCache[Any, Any](2**14)
             vars(self).pop("_sweeper", None)  # before its memory is counted as taken
-            budget = Budget.choose(self.model, *self._sizes)
+            budget = Budget.choose(self.model, **self._sizes)
             backbone = _backbone(self.model, version)
-            remembered = recollection(self.model, self._memory, self._batch_size)
-            self._sweeper = Sweeper(self.model, backbone, budget, remembered)
+            recalled = recollection(self.model, self._remembered, self._sizes["batch_size"])
+            self._sweeper = Sweeper(self.model, backbone, budget, recalled)
             self._version = version
         return self._sweeper
 
@@ -237,29 +270,31 @@ class Engine:
 
     @property
     def store(self) -> Store:
+        """The clean rollouts that it has at hand."""
         return self._sweeper.store
 
     @property
     def backbone(self) -> Backbone:
+        """The model's layers, as the engine runs them."""
         return self._fresh().store.backbone
 
     def with_model(self, model: LatentModel) -> "Engine":
         """An engine of the same sizes for another model."""
-        memory, batch_size, store_bytes, disk_bytes = self._sizes
-        sizes: dict[str, Any] = {"memory": memory, "disk_bytes": disk_bytes}
-        return Engine(model, batch_size, store_bytes, remember=self._memory is not None, **sizes)
+        return Engine(model, remember=self._remembered is not None, **self._sizes)
 
     def interchange(
         self, pairs: Sequence[Pair], patches: Sequence[Patch], decode: bool = False
     ) -> pd.DataFrame:
         """One row per patch and pair. With `decode`, also the greedy reply, from the same pass."""
-        return _interchange(self._fresh(), self._clean, *_as_pairs(pairs, patches), decode)
+        pairs, patches = _as_pairs(pairs, patches)
+        return _interchange(self._fresh(), self._clean_scores, pairs, patches, decode)
 
     def decode(
         self, pairs: Sequence[Pair], patches: Sequence[Patch], sampling: Sampling | None = None
     ) -> pd.DataFrame:
         """One row per patch, pair and sample; greedy unless `sampling` is given."""
-        return _decode(self._fresh(), *_as_pairs(pairs, patches), sampling)
+        pairs, patches = _as_pairs(pairs, patches)
+        return _decode(self._fresh(), pairs, patches, sampling)
 
     def replies(
         self,
@@ -294,7 +329,9 @@ class Engine:
         past_stop: PastStop = "refuse",
     ) -> NDArray[Any]:
         """Log-probabilities, [patch, case, answer]; NaN where a case has fewer answers."""
-        cases, patches, skip = as_cases(cases), as_patches(patches), _skips(past_stop)
+        cases = as_cases(cases)
+        patches = as_patches(patches)
+        skip = _skips(past_stop)
         rows = _as_answers(answers, len(cases))
         reading = Reading(lambda case, source: rows[case], scored=True, skip=skip)
         return collect(self._fresh(), cases, patches, reading).logp
@@ -317,7 +354,8 @@ class Engine:
         """How many latents each recipient takes."""
         if not self.model.stop:
             return np.full(len(as_cases(cases)), self.model.steps)
-        sweeper, cases = self._fresh(), as_cases(cases)
+        sweeper = self._fresh()
+        cases = as_cases(cases)
         check_sweep(self.model, cases, [CLEAN])
         sweeper.roll(cases)
         return np.array([sweeper.store.marks[case.get("recipient").text].stop for case in cases])
@@ -332,7 +370,8 @@ class Engine:
 
         They share the passes of whatever is rolled out meanwhile. No prompts ends that.
         """
-        model, store = self.model, self.store
+        model = self.model
+        store = self.store
         room = model.context - model.steps
         usable = (
             p for p in prompts if p not in model.reasoning and len(model.prompt_ids(p)) < room
@@ -367,7 +406,8 @@ class Engine:
     def entries(self, cases: Cases, patch: Patch) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Each case's place, and the entries that a patch selects, clean and patched."""
         _check_single(patch, "entries")
-        check_sweep(self.model, cases := as_cases(cases), [patch])
+        cases = as_cases(cases)
+        check_sweep(self.model, cases, [patch])
         for found in self._fresh().sweep(cases, [patch], 1, entries_pass, mode="branches"):
             yield from found
 
@@ -387,25 +427,21 @@ class Engine:
     @torch.no_grad()
     def lens(self, residuals: Any, normed: bool = False) -> NDArray[Any]:
         """The logits that residuals [..., width] would give. `normed` ones skip the final norm."""
-        backbone, model = self.backbone, self.model
+        backbone = self.backbone
+        model = self.model
         x = torch.tensor(np.asarray(residuals), dtype=model.lm.dtype).to(model.device)
         return backbone.logits(x if normed else backbone.leave(x)).cpu().numpy()
 
     def answer_tokens(self, pairs: Sequence[Pair], patches: Sequence[Patch]) -> int:
         """Check a request, and estimate how many tokens a branch will feed."""
         pairs, patches = _as_pairs(pairs, patches)
-        answers = [
-            [*p.candidates.values(), *(p.get(name).answer for name in p.names)] for p in pairs
-        ]
-        longest = max(len(self.model.answer_ids(a)) for a in set().union(*answers)) - 1
-        check_sweep(
-            self.model, pairs, patches, len(self.model.tokens(self.model.format.prefix)) + longest
-        )
-        return 1 + tree_columns(self.model, [[*pair.candidates.values()] for pair in pairs])[1]
-
-    def chunks(self, pairs: Sequence[Pair]) -> list[slice]:
-        """One run of all the pairs, since any rollout can be rebuilt."""
-        return [slice(0, len(pairs))]
+        model = self.model
+        candidates = [list(pair.candidates.values()) for pair in pairs]
+        answers = {pair.get(name).answer for pair in pairs for name in pair.names}
+        longest = max(len(model.answer_ids(answer)) for answer in answers.union(*candidates))
+        check_sweep(model, pairs, patches, len(model.tokens(model.format.prefix)) + longest - 1)
+        _, tokens = tree_columns(model, candidates)
+        return 1 + tokens
 
 # %% ../../nbs/04_engine/30_engine.ipynb #record
 def _record(
@@ -414,7 +450,9 @@ def _record(
     what = [what] if isinstance(what, str) else what
     check_sweep(sweeper.model, cases, [patch], skip=skip)
     check_recording(sweeper.model, cases, what)
-    passes = sweeper.sweep(cases, [patch], 1, lambda one: record_pass(one, what), skip, "play")
+    passes = sweeper.sweep(
+        cases, [patch], 1, partial(record_pass, what=what), skip=skip, mode="play"
+    )
     found = {index: arrays for some in passes for index, arrays in some.items()}
     questions = [case.get("recipient").text for case in cases]
     return as_dataset([found[index] for index in range(len(cases))], questions)
@@ -446,12 +484,14 @@ def _differentiable(sweeper: Sweeper) -> Backbone:
 def _gradients(
     sweeper: Sweeper, pairs: Sequence[Pair], patch: Patch, along: float, tokens: int
 ) -> NDArray[Any]:
-    model, backbone = sweeper.model, _differentiable(sweeper)
+    model = sweeper.model
+    backbone = _differentiable(sweeper)
     found = np.zeros((2, len(pairs), model.calls, model.heads), dtype=np.float32)
     both = [[p.candidates["counterfactual"], p.candidates["recipient"]] for p in pairs]
 
-    def read(one: Pass) -> None:
-        found[:, one.pairs] = gradients_pass(one, backbone, [both[i] for i in one.pairs], along)
+    def read(piece: Pass) -> None:
+        answers = [both[index] for index in piece.pairs]
+        found[:, piece.pairs] = gradients_pass(piece, backbone, answers, along)
 
     list(sweeper.sweep(pairs, [patch], tokens, read, mode="branches"))
     return model.layout.by_block(found, axis=2)
@@ -460,20 +500,19 @@ def _gradients(
 def _log_probs(
     sweeper: Sweeper, cases: Sequence[Prompts], patch: Patch, answers: Sequence[Sequence[str]]
 ) -> Tensor:
-    model, backbone, rows = (
-        sweeper.model,
-        _differentiable(sweeper),
-        _as_answers(answers, len(cases)),
-    )
+    model = sweeper.model
+    backbone = _differentiable(sweeper)
+    rows = _as_answers(answers, len(cases))
     _check_single(patch, "log_probs", "once")
     check_sweep(model, cases, [patch], len(model.tokens(model.format.prefix)))
     found = torch.full((len(cases), max(map(len, rows))), torch.nan, device=model.device)
 
-    def read(one: Pass) -> tuple[list[int], Tensor]:
-        assert isinstance(one, BranchPass)
-        branches = replace(one, splice=replace(one.splice, backbone=backbone)).branches()
-        tree = AnswerTree(model, [rows[index] for index in one.pairs])
-        return one.pairs, score(branches, tree)[0].where(tree.picks[0, ..., 0] >= 0, torch.nan)
+    def read(piece: Pass) -> tuple[list[int], Tensor]:
+        assert isinstance(piece, BranchPass)
+        branches = replace(piece, splice=replace(piece.splice, backbone=backbone)).branches()
+        tree = AnswerTree(model, [rows[index] for index in piece.pairs])
+        is_answer = tree.picks[0, ..., 0] >= 0
+        return piece.pairs, score(branches, tree)[0].where(is_answer, torch.nan)
 
     tokens = 1 + tree_columns(model, rows)[1]
     for places, scores in sweeper.sweep(cases, [patch], tokens, read, mode="branches"):

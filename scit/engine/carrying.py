@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..basics import InputError, NotApplicable
-from .splicing import site_number, unsourced_vectors, write_of
+from .splicing import Vectors, noise_stream, written
 from .staging import Part, Play
 from ..models import LatentModel
 from ..models.backbones import Backbone
@@ -38,8 +38,7 @@ def read_streams(
         streams[loop, stream] = (change(loop, stream, x, places) if change else x).clone()
         return streams[loop, stream]
 
-    branches = Branches(model, backbone, state)
-    branches.between_loops = note
+    branches = Branches(model, backbone, state, between_loops=note)
     branches.write(state.stops.new_tensor([model.fed_ids()] * len(state.stops)))
     return streams
 
@@ -69,28 +68,34 @@ def _mean_streams(
     return _MEANS[backbone][1]
 
 # %% ../../nbs/04_engine/14_carrying.ipynb #writer
-def _writer(model: LatentModel, part: Part) -> BetweenLoops:
-    splice, write = part.splice, write_of(part.patch)
-    count, given = len(splice.lenders), Streams()
-    if write.kind == "source":
-        theirs = loop_streams(model, splice.backbone, splice.source)
-        given = {key: vectors[splice.lenders] for key, vectors in theirs.items()}
-    elif write.kind == "mean":
+def _their_streams(model: LatentModel, part: Part) -> Streams:
+    splice = part.splice
+    if part.write.kind == "source":
+        streams = loop_streams(model, splice.backbone, splice.source)
+        return {key: vectors[splice.lenders] for key, vectors in streams.items()}
+    if part.write.kind == "mean":
         prompts = [case.get("recipient").text for case in splice.everyone]
-        given = _mean_streams(model, splice.backbone, prompts, count)
+        return _mean_streams(model, splice.backbone, prompts, len(splice.lenders))
+    return {}
+
+
+def _writer(model: LatentModel, part: Part) -> BetweenLoops:
+    own = part.splice.own
+    their_streams = _their_streams(model, part)
 
     def new(loop: int, stream: int, old: Tensor, places: slice) -> Tensor:
-        if given:
-            return given[loop, stream][:, places]
+        def theirs() -> Tensor:
+            return their_streams[loop, stream][:, places].expand_as(old).flatten(0, 1)
+
         rows, tokens = np.indices(old.shape[:2]).reshape(2, -1)
-        positions = (splice.own.lengths + splice.own.stops)[rows] + places.start + tokens
-        site = site_number("residual", model.layout.starts[loop] - stream)
-        vectors = unsourced_vectors(splice, write, old.flatten(0, 1), rows, positions, site)
-        return vectors.view_as(old)
+        positions = (own.lengths + own.stops)[rows] + places.start + tokens
+        noise = noise_stream("residual", model.layout.starts[loop] - stream)
+        vectors = Vectors(part.splice, old.flatten(0, 1), rows, positions, noise, theirs)
+        return written(part.write, vectors).reshape(old.shape)
 
     return new
 
-# %% ../../nbs/04_engine/14_carrying.ipynb #between
+
 def between_loops(model: LatentModel, plays: Sequence[Play]) -> BetweenLoops | None:
     """What these plays do to h, for their branches to apply. None if they leave it alone."""
     writers = [

@@ -122,7 +122,9 @@ class _Ledger:
 
     def topic(self, number: int) -> bytes | None:
         if number not in self.topics:
-            patch, marks, everyone = self.patches[number], self.sweeper.store.marks, []
+            patch = self.patches[number]
+            marks = self.sweeper.store.marks
+            everyone = []
             if any(part.write == "mean" for part in patch.parts):
                 prompts = [case.get("recipient").text for case in self.keys.cases]
                 if not all(map(marks.get, prompts)):
@@ -142,7 +144,8 @@ class _Ledger:
             if not records:
                 continue
             keys = self.keys.of(patch, range(len(self.keys.cases)))
-            wanted, values = set(keys), dict[Any, Any]()
+            wanted = set(keys)
+            values: dict[Any, Any] = {}
             for record in records:
                 count = int.from_bytes(record[:8])
                 stored = np.frombuffer(record, "V16", count, offset=8).tolist()
@@ -173,14 +176,15 @@ class _Ledger:
         self.shared.write(self.kind, records)
 
 # %% ../../nbs/04_engine/27_collecting.ipynb #uniforms
-def _uniforms(one: Pass, cases: Sequence[Prompts], sampling: Sampling) -> Tensor:
+def _uniforms(piece: Pass, cases: Sequence[Prompts], sampling: Sampling) -> Tensor:
     """Numbers from 0 to 1, [branch and sample, row, token]."""
-    shape, draws = (sampling.samples, one.model.format.max_tokens), []
-    for index in one.pairs:
+    shape = sampling.samples, piece.model.format.max_tokens
+    draws = []
+    for index in piece.pairs:
         texts = (cases[index].get(name).text.encode() for name in ("recipient", "oracle"))
         draws.append(np.random.default_rng([sampling.seed, *map(zlib.crc32, texts)]).random(shape))
-    uniforms = torch.from_numpy(np.stack(draws, 1)).float().to(one.model.device)
-    return uniforms.repeat(int(one.cells.branch.max()) + 1, 1, 1)
+    uniforms = torch.from_numpy(np.stack(draws, 1)).float().to(piece.model.device)
+    return uniforms.repeat(int(piece.cells.branch.max()) + 1, 1, 1)
 
 # %% ../../nbs/04_engine/27_collecting.ipynb #collector
 class _Collector:
@@ -203,41 +207,45 @@ class _Collector:
         self.tree = lru_cache(4)(lambda rows: AnswerTree(sweeper.model, rows))
         self.decode = lru_cache(2**12)(sweeper.model.tokenizer.decode)
 
-    def read(self, one: Pass) -> NDArray[Any]:
+    def read(self, piece: Pass) -> NDArray[Any]:
         """Put one pass's results in their places, and give each cell's case."""
-        reading, cells = self.reading, one.cells
-        answers = [self.asked[row] for row in zip(one.pairs, one.sources, strict=True)]
+        reading = self.reading
+        cells = piece.cells
+        answers = [self.asked[row] for row in zip(piece.pairs, piece.sources, strict=True)]
         in_tree = tuple(tuple(row[: self.columns]) for row in answers)
-        slots = one.recipient.keys[0].shape[2] + self.tokens + one.model.format.max_tokens
-        most = max(self.sweeper.budget.batch_bytes // (slots * entry_bytes(one.model)), 1)
-        scores, replies = None, None
+        slots = piece.recipient.keys[0].shape[2] + self.tokens + piece.model.format.max_tokens
+        most = max(self.sweeper.budget.batch_bytes // (slots * entry_bytes(piece.model)), 1)
+        scores = None
+        replies = None
         if reading.sampling:
-            uniforms = _uniforms(one, self.cases, reading.sampling)
+            uniforms = _uniforms(piece, self.cases, reading.sampling)
             replies = sample_replies(
-                one.branches(reading.samples), reading.sampling, uniforms, most
+                piece.branches(reading.samples), reading.sampling, uniforms, most
             )
         elif reading.written:
-            scores, replies = score_and_reply(one.branches(), self.tree(in_tree), most)
+            scores, replies = score_and_reply(piece.branches(), self.tree(in_tree), most)
         if reading.scored and self.count > self.columns:
-            scores = score_many(one.branches(), answers, self.columns)
+            scores = score_many(piece.branches(), answers, self.columns)
         elif not reading.written:
-            scores = score(one.branches(), self.tree(in_tree))
-        cases = np.take(one.pairs, cells.row)
-        self.taken[cells.patch, cases] = one.taken()[cells.row]
+            scores = score(piece.branches(), self.tree(in_tree))
+        cases = np.take(piece.pairs, cells.row)
+        self.taken[cells.patch, cases] = piece.taken()[cells.row]
         if reading.scored and scores is not None:
             real = np.arange(scores.shape[-1]) < np.array([[len(row)] for row in answers])
             values = np.where(real, scores.cpu().numpy(), np.nan)
             self.logp[cells.patch, cases, : scores.shape[-1]] = values[cells.branch, cells.row]
         if replies:
             texts = np.array([self.decode(tuple(ids)) for ids in replies], object)
-            texts = texts.reshape(-1, reading.samples, len(one.pairs))
+            texts = texts.reshape(-1, reading.samples, len(piece.pairs))
             self.texts[cells.patch, cases] = texts[cells.branch, :, cells.row]
         return cases
 
 # %% ../../nbs/04_engine/27_collecting.ipynb #ledgers
 def _ledgers(collector: _Collector, patches: Sequence[Patch]) -> list[tuple[_Ledger, NDArray[Any]]]:
     """The ledger of each kind of result that is wanted, with the array that it fills."""
-    sweeper, cases, reading = collector.sweeper, collector.cases, collector.reading
+    sweeper = collector.sweeper
+    cases = collector.cases
+    reading = collector.reading
     if not sweeper.store.shared:
         return []
     names = {"recipient", *(source_name(part) for patch in patches for part in patch.parts)}
@@ -258,7 +266,8 @@ def _ledgers(collector: _Collector, patches: Sequence[Patch]) -> list[tuple[_Led
 
 def _recall(ledger: _Ledger, taken: NDArray[Any], array: NDArray[Any]) -> NDArray[Any]:
     """Fill in what a ledger remembers, and say which cells those are."""
-    recalled, width = np.zeros(taken.shape, bool), array.shape[-1]
+    recalled = np.zeros(taken.shape, bool)
+    width = array.shape[-1]
     for number, cases, values in ledger.recall():
         taken[number, cases] = [count for count, _ in values]
         array[number, cases] = [(row + [np.nan] * width)[:width] for _, row in values]
@@ -268,7 +277,7 @@ def _recall(ledger: _Ledger, taken: NDArray[Any], array: NDArray[Any]) -> NDArra
 
 def _check_stops(sweeper: Sweeper, patch: Patch, cases: Sequence[Prompts]) -> None:
     stops = [sweeper.store.marks[case.get("recipient").text].stop for case in cases]
-    if any(part.mark is not None for part in patch.parts):
+    if patch.has_mark:
         for case, stop in zip(cases, stops, strict=True):
             check_steps(at_marks(patch, case), stop)
     for stop in set(stops):
@@ -276,7 +285,9 @@ def _check_stops(sweeper: Sweeper, patch: Patch, cases: Sequence[Prompts]) -> No
 
 # %% ../../nbs/04_engine/27_collecting.ipynb #facts
 def _facts(collector: _Collector, patches: Sequence[Patch]) -> Facts:
-    model, marks, cases = collector.sweeper.model, collector.sweeper.store.marks, collector.cases
+    model = collector.sweeper.model
+    marks = collector.sweeper.store.marks
+    cases = collector.cases
 
     @lru_cache
     def counts(name: str) -> NDArray[Any]:
@@ -285,9 +296,10 @@ def _facts(collector: _Collector, patches: Sequence[Patch]) -> Facts:
 
     stops, lengths = counts("recipient")
     distinct, places = np.unique(stops, return_inverse=True)
-    steps, sources = [], []
+    steps = []
+    sources = []
     for patch in patches:
-        if any(part.mark is not None for part in patch.parts):
+        if patch.has_mark:
             firsts = [at_marks(patch, case, skip=True).parts[0] for case in cases]
             steps.append(list(map(first_step, firsts, stops.tolist())))
         else:
@@ -329,11 +341,11 @@ def collect(
         list(sweeper.store.roll(case.get(name).text for case in cases for name in names))
         todo &= np.isin(np.arange(len(cases)), reading.only)
 
-    def read(one: Pass) -> None:
-        read_cases = collector.read(one)
+    def read(piece: Pass) -> None:
+        read_cases = collector.read(piece)
         for ledger, array in ledgers:
-            ledger.keep(one.cells.patch, read_cases, collector.taken, array)
+            ledger.keep(piece.cells.patch, read_cases, collector.taken, array)
 
     tokens = reading.samples * (collector.tokens + 1)
-    list(sweeper.sweep(cases, patches, tokens, read, reading.skip, todo=todo))
+    list(sweeper.sweep(cases, patches, tokens, read, skip=reading.skip, todo=todo))
     return Found(collector.logp, collector.texts, _facts(collector, patches))

@@ -26,7 +26,7 @@ from .sweeps import BranchPass, Pass, PlayedPass
 from ..models import LatentModel
 from ..models.backbones import Backbone
 from ..models.inspection import free_memory
-from ..models.rollout import State
+from ..models.rollout import State, Watch
 
 # %% ../../nbs/04_engine/28_readings.ipynb #arrays
 ARRAYS = {
@@ -44,12 +44,19 @@ ARRAYS = {
 # %% ../../nbs/04_engine/28_readings.ipynb #size
 def check_recording(model: LatentModel, cases: Sequence[Prompts], what: Sequence[str]) -> None:
     """Refuse an unknown array, and a recording too large for the free memory."""
-    if unknown := [name for name in what if name not in ARRAYS]:
+    unknown = [name for name in what if name not in ARRAYS]
+    if unknown:
         raise InputError(f"There is no array {unknown[0]!r}; choose from {', '.join(ARRAYS)}.")
-    sizes = {"token": max(len(model.prompt_ids(case.get("recipient").text)) for case in cases)}
-    sizes |= {"latent": model.steps, "width": model.width, "depth": model.calls + 1}
-    sizes |= {"layer": model.calls, "head": model.heads, "channel": model.head_width}
-    sizes |= {"loop": model.loops}
+    sizes = {
+        "token": max(len(model.prompt_ids(case.get("recipient").text)) for case in cases),
+        "latent": model.steps,
+        "width": model.width,
+        "depth": model.calls + 1,
+        "layer": model.calls,
+        "head": model.heads,
+        "channel": model.head_width,
+        "loop": model.loops,
+    }
     size = 4 * len(cases) * sum(math.prod(map(sizes.__getitem__, ARRAYS[name])) for name in what)
     if 2 * size > free_memory(torch.device("cpu")):
         raise InputError(
@@ -70,28 +77,31 @@ def _array(name: str, state: State, recorder: Recorder, row: int, span: slice) -
     return state.latents[row, : span.stop - span.start]
 
 
-def _carried(one: PlayedPass, state: State) -> NDArray[Any] | None:
+def _carried(piece: PlayedPass, state: State) -> NDArray[Any] | None:
     """[row, loop, width]. None if the model has no stream between its loops."""
-    streams = read_streams(one.model, one.backbone, state, between_loops(one.model, one.plays))
-    lasts = [streams[loop, 0][:, -1] for loop in one.model.layout.starts]
+    streams = read_streams(
+        piece.model, piece.backbone, state, between_loops(piece.model, piece.plays)
+    )
+    lasts = [streams[loop, 0][:, -1] for loop in piece.model.layout.starts]
     return torch.stack(lasts, 1).float().cpu().numpy() if lasts else None
 
 
 @torch.no_grad()
-def record_pass(one: Pass, what: Sequence[str]) -> dict[int, dict[str, NDArray[Any]]]:
+def record_pass(piece: Pass, what: Sequence[str]) -> dict[int, dict[str, NDArray[Any]]]:
     """For each pair of a played pass, the arrays that are asked for, and its stop."""
-    assert isinstance(one, PlayedPass)
-    model, own = one.model, one.recipient
+    assert isinstance(piece, PlayedPass)
+    model = piece.model
+    own = piece.recipient
     layers = [model.calls + 1] if "hidden" in what else []
     if "residuals" in what or "prompt_residuals" in what:
         layers += range(model.calls + 1)
     longest = int(own.prompt_lengths.max())
-    restops = any(part.patch.restop for played in one.plays for part in played.parts)
+    restops = any(part.patch.restop for played in piece.plays for part in played.parts)
     recorder = Recorder(own, layers, longest + (model.steps if restops else int(own.stops.max())))
     reread = longest if "prompt_residuals" in what else min(len(layers), 1)
-    state = play(model, own, one.plays, recorder, reread)
+    state = play(model, own, piece.plays, recorder, reread)
     counts = torch.stack([state.prompt_lengths, state.entries, own.stops], 1).tolist()
-    carried = _carried(one, state) if "carried" in what and model.layout.looped else None
+    carried = _carried(piece, state) if "carried" in what and model.layout.looped else None
     found = {}
     for row, (length, entries, stop) in enumerate(counts):
         arrays = {"stop": np.array(stop)}
@@ -101,7 +111,7 @@ def record_pass(one: Pass, what: Sequence[str]) -> dict[int, dict[str, NDArray[A
             span = slice(0, length) if "prompt_" in name else slice(length, length + entries)
             array = _array(name.removeprefix("prompt_"), state, recorder, row, span)
             arrays[name] = array.float().cpu().numpy().copy()
-        found[one.pairs[row]] = arrays
+        found[piece.pairs[row]] = arrays
     return found
 
 # %% ../../nbs/04_engine/28_readings.ipynb #dataset
@@ -123,41 +133,46 @@ def as_dataset(rows: Sequence[dict[str, NDArray[Any]]], questions: Sequence[str]
     )
 
 # %% ../../nbs/04_engine/28_readings.ipynb #entries
-def entries_pass(one: Pass) -> list[tuple[int, Tensor, Tensor]]:
+def entries_pass(piece: Pass) -> list[tuple[int, Tensor, Tensor]]:
     """Each pair's selected entries, clean and patched: [k or v, layer, head, position, channel]."""
-    assert isinstance(one, BranchPass)
-    edits, chosen = one.plans[0].edits, [list[int]() for _ in one.pairs]
-    if edit := next(filter(None, edits), None):
-        partners = one.splice.partners(edit.places, edit.write)
+    assert isinstance(piece, BranchPass)
+    edits = piece.plans[0].edits
+    edit = next(filter(None, edits), None)
+    chosen: list[list[int]] = [[] for _ in piece.pairs]
+    if edit:
+        partners = piece.splice.partners(edit.places, edit.write)
         chosen = [np.flatnonzero(row >= 0).tolist() for row in partners]
 
     def taken(state: State, row: int) -> Tensor:
         layers = [layer[row][:, chosen[row]] for layer in (*state.keys, *state.values)]
         return torch.stack(layers).unflatten(0, (2, -1)).float().cpu()
 
-    own, after = one.splice.recipient, patched_state(one.splice, edits)
-    return [(pair, taken(own, row), taken(after, row)) for row, pair in enumerate(one.pairs)]
+    own = piece.splice.recipient
+    after = patched_state(piece.splice, edits)
+    return [(pair, taken(own, row), taken(after, row)) for row, pair in enumerate(piece.pairs)]
 
 # %% ../../nbs/04_engine/28_readings.ipynb #gradients
 def gradients_pass(
-    one: Pass, backbone: Backbone, answers: Sequence[Sequence[str]], along: float
+    piece: Pass, backbone: Backbone, answers: Sequence[Sequence[str]], along: float
 ) -> NDArray[Any]:
     """[attribution or gradient x value, pair, layer, K/V head]. `backbone` is not frozen."""
-    assert isinstance(one, BranchPass)
-    model, state = one.model, one.recipient
-    found = np.zeros((2, len(one.pairs), model.calls, model.heads), dtype=np.float32)
-    after = patched_state(one.splice, one.plans[0].edits)
-    point, patched = [*state.keys, *state.values], [*after.keys, *after.values]
+    assert isinstance(piece, BranchPass)
+    model = piece.model
+    state = piece.recipient
+    found = np.zeros((2, len(piece.pairs), model.calls, model.heads), dtype=np.float32)
+    after = patched_state(piece.splice, piece.plans[0].edits)
+    point = [*state.keys, *state.values]
+    patched = [*after.keys, *after.values]
     changes = {i: new - point[i] for i, new in enumerate(patched) if new is not point[i]}
     if not changes:
         return found
     for place, change in changes.items():
         point[place] = point[place].add(change, alpha=along).requires_grad_()
     state = replace(state, keys=point[: model.calls], values=point[model.calls :])
-    splice = replace(one.splice, backbone=backbone, recipient=state)
+    splice = replace(piece.splice, backbone=backbone, recipient=state)
     with torch.enable_grad():
-        plans = [one.plans[0]._replace(edits=(None,) * model.calls)]
-        scores = score(resume(model, splice, plans, one.go_on), AnswerTree(model, answers))[0]
+        plans = [piece.plans[0]._replace(edits=(None,) * model.calls)]
+        scores = score(resume(model, splice, plans, piece.go_on), AnswerTree(model, answers))[0]
         margin = (scores[:, 0] - scores[:, 1]).sum()
         slopes = torch.autograd.grad(margin, [point[place] for place in changes])
     for (place, change), slope in zip(changes.items(), slopes, strict=True):
@@ -168,10 +183,12 @@ def gradients_pass(
 
 # %% ../../nbs/04_engine/28_readings.ipynb #attention
 @torch.no_grad()
-def attention_pass(one: Pass) -> tuple[list[int], State, Tensor]:
+def attention_pass(piece: Pass) -> tuple[list[int], State, Tensor]:
     """The pairs, their paused state, and weights [pair, layer, K/V head, query head, slot]."""
-    branches, lead = one.branches(), one.model.lead_ids()
-    branches.attention = []
-    branches.write(branches.state.stops.new_tensor([lead] * len(one.pairs)), len(lead) - 1)
-    weights = torch.stack([layer[:, :, 0, :, -1] for layer in branches.attention], 1)
-    return one.pairs, branches.state, weights.float()
+    branches = piece.branches()
+    lead = piece.model.lead_ids()
+    ids = branches.state.stops.new_tensor([lead] * len(piece.pairs))
+    by_layer: list[Tensor] = []
+    branches.write(ids, read=len(lead) - 1, watch=Watch(attention=by_layer.append))
+    weights = torch.stack([layer[:, :, 0, :, -1] for layer in by_layer], 1)
+    return piece.pairs, branches.state, weights.float()

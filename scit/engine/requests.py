@@ -28,7 +28,7 @@ from ..models import LatentModel
 from ..models.inspection import free_memory
 from ..pairs import Pair, Source
 from ..pairs.answers import canonical, read_reply
-from ..patching import CLEAN, Patch, as_patches, check_patch
+from ..patching import CLEAN, WHERE, Patch, as_patches, check_patch
 
 # %% ../../nbs/04_engine/16_requests.ipynb #case
 class Prompts(Protocol):
@@ -71,6 +71,11 @@ def source_of(patch: Patch) -> str:
     return next((name for name in names if name != "recipient"), "recipient")
 
 # %% ../../nbs/04_engine/16_requests.ipynb #marks
+_NO_ENTRIES: dict[str, Any] = {
+    name: getattr(CLEAN, name) for name in ("segment", "component", "loops", "once", *WHERE)
+}
+
+
 def _span(case: Prompts, name: str, mark: str) -> tuple[int, int]:
     marks = case.get(name).marks
     if mark not in marks:
@@ -84,15 +89,14 @@ def _at_mark(part: Patch, case: Prompts) -> Patch:
     if part.mark is None:
         return part
     first, end = _span(case, "recipient", part.mark)
-    align, shift = part.align, part.shift
-    if align == "mark":
-        align, shift = "start", _span(case, part.source, part.mark)[0] - first
-    parts = [replace(part, mark=None, step=first, align=align, shift=shift, restop=False)]
-    for step in range(first + 1, end) if part.hidden and not part.hold else ():
-        options = {
-            name: getattr(parts[0], name) for name in ("source", "write", "direction", "seed")
-        }
-        parts.append(Patch(step, None, hidden=True, align=align, shift=shift, **options))
+    aligned: dict[str, Any] = {}
+    if part.align == "mark":
+        their_first, _ = _span(case, part.source, part.mark)
+        aligned = {"align": "start", "shift": their_first - first}
+    parts = [replace(part, mark=None, step=first, restop=False, **aligned)]
+    if part.hidden and not part.hold:
+        only_h = replace(parts[0], **_NO_ENTRIES)
+        parts += [replace(only_h, step=step) for step in range(first + 1, end)]
     parts[-1] = replace(parts[-1], restop=part.restop)
     return sum(parts, CLEAN)
 
@@ -120,7 +124,8 @@ def _check_pair(
     model: LatentModel, pair: Prompts, needs: Iterable[tuple[str, Patch | None]], room: int
 ) -> None:
     for name, part in needs:
-        if (length := len(model.prompt_ids(pair.get(name).text))) > room:
+        length = len(model.prompt_ids(pair.get(name).text))
+        if length > room:
             raise InputError(
                 f"The {name} prompt has {length} tokens, but the model's context of "
                 f"{model.context} leaves room for {room} beside {model.steps} steps; "
@@ -128,7 +133,8 @@ def _check_pair(
             )
         if part and part.tokens:
             length = min(length, len(model.prompt_ids(pair.get("recipient").text)))
-            if absent := [token for token in part.tokens if not -length <= token < length]:
+            absent = [token for token in part.tokens if not -length <= token < length]
+            if absent:
                 raise NotApplicable(f"A prompt of {length} tokens has no token {absent[0]}.")
         elif part:
             prompt_spans(model, pair.get("recipient"), pair.get(name), part.field)
@@ -142,7 +148,8 @@ def check_sweep(
     skip: bool = False,
 ) -> None:
     """Refuse what cannot run. The answer needs room for `tokens`; `skip` allows missing marks."""
-    if not len(pairs) or not len(patches := as_patches(patches)):
+    patches = as_patches(patches)
+    if not len(pairs) or not patches:
         raise InputError("There is nothing to run; give at least one pair and one patch.")
     needs: dict[tuple[object, ...], tuple[str, Patch | None]] = {(): ("recipient", None)}
     for patch in patches:
@@ -150,7 +157,8 @@ def check_sweep(
         check_patch_loops(patch, model)
         for part in patch.parts:
             _check_direction(model, part, len(pairs))
-            name, prompt = source_name(part), part.segment in ("prompt", "full")
+            name = source_name(part)
+            prompt = part.segment in ("prompt", "full")
             needs[name, prompt, part.field, part.tokens] = name, part if prompt else None
     ending = max(len(model.format.closing) + tokens, len(model.fed_ids()))
     room = model.context - model.steps - ending
@@ -162,7 +170,7 @@ def check_sweep(
             f"{model.steps:,} steps and the answer do not fit in the model's context of "
             f"{model.context:,}, with prompts of up to {longest:,} tokens; {remedy}."
         )
-    marked = [patch for patch in patches if any(part.mark is not None for part in patch.parts)]
+    marked = [patch for patch in patches if patch.has_mark]
     for index, pair in enumerate(pairs):
         try:
             _check_pair(model, pair, needs.values(), room)
@@ -183,7 +191,7 @@ class Budget:
     host_bytes: int
     disk_bytes: int
     tokens: int  # in one pass
-    full_rows: int  # from which a step's time goes to multiplying, and not to reading weights
+    full_rows: int  # from which more rows hardly make a step faster for each
     attempted: int = 1  # the rows of the latest batch, to halve if it runs out of memory
 
     @classmethod
@@ -211,11 +219,11 @@ class Budget:
             host_bytes=free_memory(torch.device("cpu")) // 4 if model.device.type == "cuda" else 0,
             disk_bytes=disk_bytes,
             tokens=min(max(1_200_000 // model.width, 768), 8192) * (1 if on_cpu else 16),
-            full_rows=16 if on_cpu else 256,
+            full_rows=64 if on_cpu else 1024,
         )
 
     def _fitting(self, model: LatentModel, slots: int, room: int) -> int:
-        enough = max(3 * self.tokens // slots, 4 * self.full_rows)
+        enough = max(3 * self.tokens // slots, self.full_rows)
         fitting = room // (slots * entry_bytes(model))
         return self.batch_size or max(min(fitting, enough, 2048), 1)
 
@@ -264,12 +272,15 @@ def _check_sizes(least: int, **sizes: int | None) -> None:
 # %% ../../nbs/04_engine/16_requests.ipynb #candidates
 def candidates_for(pair: Pair, source: str) -> tuple[list[str], int]:
     """The answers to score, and the place of the source's own; past the end if it is not one."""
-    answers, own = list(pair.candidates.values()), pair.get(source).answer
+    answers = list(pair.candidates.values())
+    own = pair.get(source).answer
     if own in answers:
         return answers, answers.index(own)
     known = [*map(canonical, answers), canonical(own)]
     place = known.index(known[-1])
-    return [*answers, own] if place == len(answers) and not pair.options else answers, place
+    if place == len(answers) and not pair.options:
+        answers.append(own)
+    return answers, place
 
 # %% ../../nbs/04_engine/16_requests.ipynb #facts
 @dataclass(frozen=True)
@@ -316,19 +327,32 @@ def with_outcomes(
     clean: NDArray[Any],
     near: float,
 ) -> pd.DataFrame:
-    """`logp` is [patch, pair, label], with one more place for an unlabelled own answer."""
+    """The table with its scores, wins and margins. A lead of up to `near` is a near tie.
+
+    `logp` is [patch, pair, label], with one more place for an unlabelled own answer, and `own`
+    is that answer's place. `clean` is [pair, counterfactual or recipient].
+    """
     best, lead = winners(logp)
-    main = [labels.index("counterfactual"), labels.index("recipient")]
-    gain, loss = (logp[..., main] - clean).reshape(-1, 2).T
-    wins = {"counterfactual_win": best == main[0], "recipient_win": best == main[1]}
-    forward = (table["target"] == "counterfactual").to_numpy()
-    columns = {f"logp_{label}": logp[..., place] for place, label in enumerate(labels)}
-    columns |= {"own_logp": np.take_along_axis(logp, own[..., None], -1)}
-    columns |= {"target_win": np.where(forward, *(win.ravel() for win in wins.values()))}
-    columns |= {"margin": gain - loss, "target_delta": np.where(forward, gain, loss)}
-    columns |= {"recipient_drop": -loss, **wins, "own_win": best == own}
-    columns |= {"tie": lead == 0, "near_tie": lead <= near}
-    return pd.concat([table, pd.DataFrame({k: v.ravel() for k, v in columns.items()})], axis=1)
+    counterfactual = labels.index("counterfactual")
+    recipient = labels.index("recipient")
+    counterfactual_change = logp[..., counterfactual] - clean[:, 0]
+    recipient_change = logp[..., recipient] - clean[:, 1]
+    transfers = (table["target"] == "counterfactual").to_numpy().reshape(best.shape)
+    columns = {
+        **{f"logp_{label}": logp[..., place] for place, label in enumerate(labels)},
+        "own_logp": np.take_along_axis(logp, own[..., None], -1),
+        "target_win": best == np.where(transfers, counterfactual, recipient),
+        "margin": counterfactual_change - recipient_change,
+        "target_delta": np.where(transfers, counterfactual_change, recipient_change),
+        "recipient_drop": -recipient_change,
+        "counterfactual_win": best == counterfactual,
+        "recipient_win": best == recipient,
+        "own_win": best == own,
+        "tie": lead == 0,
+        "near_tie": lead <= near,
+    }
+    outcomes = pd.DataFrame({name: values.ravel() for name, values in columns.items()})
+    return pd.concat([table, outcomes], axis=1)
 
 # %% ../../nbs/04_engine/16_requests.ipynb #read
 def read_answer(
@@ -345,7 +369,8 @@ def read_replies(
 
     @cache
     def read(index: int, source: str, text: str) -> tuple[str | None, str, bool]:
-        pair, candidates = pairs[index], pairs[index].candidates
+        pair = pairs[index]
+        candidates = pair.candidates
         answer = read_answer(model, text, candidates["recipient"], list(candidates.values()))
         own = canonical(pair.get(source).answer)
         labels = {None: "unparseable", own: "own"}

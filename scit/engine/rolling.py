@@ -126,7 +126,8 @@ class RunningBatch:
 
     def step(self) -> list[Clean]:
         """One pass, and the rollouts that it finished. Any set aside must be given again."""
-        thinking, tape = self.thinking, self.thinking.tape
+        thinking = self.thinking
+        tape = thinking.tape
         self._narrow(self.width(thinking.size_for(tape.lengths[self.live].max() + 1)))
         thinking.step()
         stopped = np.flatnonzero(self.live & ~thinking.busy)
@@ -134,8 +135,10 @@ class RunningBatch:
         return [self._finished(row) for row in stopped.tolist()]
 
     def _finished(self, row: int) -> Clean:
-        thinking, tape = self.thinking, self.thinking.tape
-        length, stop = int(thinking.prompt_lengths[row]), int(thinking.stops[row])
+        thinking = self.thinking
+        tape = thinking.tape
+        length = int(thinking.prompt_lengths[row])
+        stop = int(thinking.stops[row])
         cache = _cache_of([*tape.keys, *tape.values], row, length + stop)
         latents = thinking.inputs[row, length : length + stop + 1].clone()
         return Clean(cache, latents, length, stop, thinking.questions[row])
@@ -143,7 +146,8 @@ class RunningBatch:
     def _take(self, rows: NDArray[Any], spare: int = 0) -> None:
         rows = np.pad(rows, (0, spare))
         self.thinking.take(rows)
-        self.live, self.ids = self.live[rows], self.ids[rows]
+        self.live = self.live[rows]
+        self.ids = self.ids[rows]
         self.live[len(rows) - spare :] = False
         self.ids[len(rows) - spare :] = -1
         self.thinking.goals[~self.live] = self.thinking.entries[~self.live]
@@ -154,17 +158,18 @@ class RunningBatch:
         thinking = self.thinking
         longest_first = np.argsort(-thinking.tape.lengths * self.live, kind="stable")
         for row in longest_first[count:][self.live[longest_first[count:]]]:
-            prompt, length = thinking.questions[row], thinking.prompt_lengths[row]
+            length = thinking.prompt_lengths[row]
             known = length + thinking.known[row, length:].sum()
             fed = thinking.inputs[row, length : max(thinking.tape.lengths[row], known)]
-            self.set_aside[prompt] = fed.clone()
+            self.set_aside[thinking.questions[row]] = fed.clone()
         self._take(longest_first[:count])
 
 # %% ../../nbs/04_engine/18_rolling.ipynb #admit
 @torch.no_grad()
 def _admit(batch: RunningBatch, prompt: str, lender: Lender) -> bool:
     """Start a prompt in a free row, unless it had better wait."""
-    thinking, tape = batch.thinking, batch.thinking.tape
+    thinking = batch.thinking
+    tape = thinking.tape
     ids = batch.model.prompt_ids(prompt)
     common = common_lengths(ids, batch.ids)
     readable = np.minimum(common, tape.lengths)

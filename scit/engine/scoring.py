@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +26,8 @@ from ..models.rollout import Branches, State
 from ..models.tapes import Tape
 
 # %% ../../nbs/04_engine/15_scoring.ipynb #grow
-class _Row(NamedTuple):
+@dataclass(frozen=True)
+class _Row:
     edges: dict[tuple[int, int], int]  # from a node and a token to the node that is fed
     wanted: list[list[int]]  # for each node, the tokens whose probability is read there
     picks: list[list[tuple[int, int]]]  # for each token of each answer: a node, a place in `wanted`
@@ -36,11 +37,14 @@ class _Row(NamedTuple):
 def _grow(trunk: tuple[int, ...], answers: tuple[tuple[int, ...], ...]) -> _Row:
     """One row's tree. Its nodes are numbered in the order of feeding, the trunk's first."""
     edges = {(node - 1, token): node for node, token in enumerate(trunk)}
-    wanted, picks = [dict[int, int]() for _ in trunk], []
+    wanted: list[dict[int, int]] = [{} for _ in trunk]
+    picks = []
     for answer in answers:
-        node, path = len(trunk) - 1, []
+        node = len(trunk) - 1
+        path = []
         for count, token in enumerate(answer, 1):
-            path.append((node, wanted[node].setdefault(token, len(wanted[node]))))
+            place = wanted[node].setdefault(token, len(wanted[node]))
+            path.append((node, place))
             if count < len(answer):
                 node = edges.setdefault((node, token), len(edges))
                 wanted += [{} for _ in range(len(edges) - len(wanted))]
@@ -57,19 +61,19 @@ class AnswerTree:
         answers: Sequence[Sequence[str]],
         trunk: Sequence[int] | None = None,
     ) -> None:
-        trunk = model.lead_ids() if trunk is None else trunk
+        trunk = model.lead_ids() if trunk is None else tuple(trunk)
         distinct = {row: place for place, row in enumerate(dict.fromkeys(map(tuple, answers)))}
-        spelled = {answer: (*model.answer_ids(answer),) for answer in set().union(*distinct)}
-        rows = [_grow((*trunk,), (*map(spelled.__getitem__, row),)) for row in distinct]
-        size, count = max(len(row.edges) for row in rows), max(map(len, distinct))
+        spelled = {answer: model.answer_ids(answer) for answer in set().union(*distinct)}
+        rows = [_grow(trunk, tuple(spelled[answer] for answer in row)) for row in distinct]
+        nodes = max(len(row.edges) for row in rows)
+        candidates = max(map(len, distinct))
         widest = max(len(tokens) for row in rows for tokens in row.wanted)
         longest = max((len(path) for row in rows for path in row.picks), default=0)
-        ids, wanted = (
-            np.full((len(rows), size), trunk[-1]),
-            np.zeros((len(rows), size, widest), int),
-        )
-        visible = np.tile(np.eye(size, dtype=bool), (len(rows), 1, 1))
-        picks = np.full((len(rows), count, longest, 2), -1)
+
+        ids = np.full((len(rows), nodes), trunk[-1])
+        visible = np.tile(np.eye(nodes, dtype=bool), (len(rows), 1, 1))
+        wanted = np.zeros((len(rows), nodes, widest), int)
+        picks = np.full((len(rows), candidates, longest, 2), -1)
         for index, row in enumerate(rows):
             for (parent, token), node in row.edges.items():
                 ids[index, node] = token
@@ -77,41 +81,19 @@ class AnswerTree:
                 wanted[index, node, : len(row.wanted[node])] = row.wanted[node]
             for column, path in enumerate(row.picks):
                 picks[index, column, : len(path)] = path
-        order = [distinct[tuple(row)] for row in answers]
-        self.root, self.edges = len(trunk) - 1, [rows[index].edges for index in order]
-        self.ids, self.visible, self.wanted, paths = (
-            torch.as_tensor(array[order], device=model.device)
-            for array in (ids, visible, wanted, picks)
-        )
-        self.picks = paths.movedim(-1, 0)  # [node or place, batch, candidate, token]; -1 is none
 
-# %% ../../nbs/04_engine/15_scoring.ipynb #read
-def _read(
-    backbone: Backbone, hidden: Tensor, wanted: Tensor, banned: Sequence[int] | None
-) -> tuple[Tensor, Tensor]:
-    """For rows of hidden states, the log-probabilities of `wanted` and the likeliest token."""
-    picked, sums, start = hidden.new_zeros(wanted.shape), [], 0
-    best, top = wanted.new_zeros(len(hidden)), hidden.new_full((len(hidden),), -torch.inf)
-    for piece in backbone.vocabulary:
-        logits = piece(hidden)
-        size, local = logits.shape[-1], wanted - start
-        picked = logits.gather(-1, local.clamp(0, size - 1)).where(local >= 0, picked)
-        peak = logits.detach().amax(-1)
-        if banned is not None and len(rows := (peak > top).nonzero()[:, 0]):
-            allowed = logits[rows]
-            allowed[
-                :, [token - start for token in banned if 0 <= token - start < size]
-            ] = -torch.inf
-            value, token = allowed.max(-1)
-            best[rows] = (token + start).where(value > top[rows], best[rows])
-            top[rows] = value.maximum(top[rows])
-        shifted = logits - peak[:, None] if logits.requires_grad else logits.sub_(peak[:, None])
-        sums.append(shifted.exp_().sum(-1).log() + peak)
-        start += size
-    return picked - check_finite(torch.stack(sums).logsumexp(0))[:, None], best
+        order = [distinct[tuple(row)] for row in answers]
+        self.root = len(trunk) - 1
+        self.edges = [rows[index].edges for index in order]
+        self.ids = torch.as_tensor(ids[order], device=model.device)  # [batch, node]
+        self.visible = torch.as_tensor(visible[order], device=model.device)  # [batch, node, node]
+        self.wanted = torch.as_tensor(wanted[order], device=model.device)  # [batch, node, place]
+        # [node or place, batch, candidate, token]; -1 is none
+        self.picks = torch.as_tensor(picks[order], device=model.device).movedim(-1, 0)
 
 # %% ../../nbs/04_engine/15_scoring.ipynb #finite
 def check_finite(scores: Tensor) -> Tensor:
+    """The scores, if they are all finite."""
     if not scores.isfinite().all():
         raise InputError(
             "The model gave scores that are not finite; check its weights for NaN, "
@@ -119,23 +101,55 @@ def check_finite(scores: Tensor) -> Tensor:
         )
     return scores
 
+# %% ../../nbs/04_engine/15_scoring.ipynb #read
+def _read(
+    backbone: Backbone, hidden: Tensor, wanted: Tensor, banned: Sequence[int] | None
+) -> tuple[Tensor, Tensor]:
+    """For rows of hidden states, the log-probabilities of `wanted` and the likeliest token.
+
+    With `banned` None, that token is not looked for.
+    """
+    picked = hidden.new_zeros(wanted.shape)
+    best_token = wanted.new_zeros(len(hidden))
+    best_logit = hidden.new_full((len(hidden),), -torch.inf)
+    log_sums = []
+    start = 0
+    for piece in backbone.vocabulary:
+        logits = piece(hidden)
+        size = logits.shape[-1]
+        local = wanted - start
+        picked = logits.gather(-1, local.clamp(0, size - 1)).where(local >= 0, picked)
+        peak = logits.detach().amax(-1)
+        rows = None if banned is None else (peak > best_logit).nonzero()[:, 0]
+        if rows is not None and len(rows):
+            barred = [token - start for token in banned or () if 0 <= token - start < size]
+            allowed = logits[rows]
+            allowed[:, barred] = -torch.inf
+            logit, token = allowed.max(-1)
+            best_token[rows] = (token + start).where(logit > best_logit[rows], best_token[rows])
+            best_logit[rows] = logit.maximum(best_logit[rows])
+        shifted = logits - peak[:, None] if logits.requires_grad else logits.sub_(peak[:, None])
+        log_sums.append(shifted.exp_().sum(-1).log() + peak)
+        start += size
+    return picked - check_finite(torch.stack(log_sums).logsumexp(0))[:, None], best_token
+
 # %% ../../nbs/04_engine/15_scoring.ipynb #score
 def _feed_tree(
     branches: Branches, tree: AnswerTree, first: int, banned: Sequence[int] | None = None
 ) -> tuple[Tensor, Tensor]:
     """The candidates' scores, and the likeliest token after each node from `first` on."""
-    backbone, (nodes, places) = branches.backbone, tree.picks
+    backbone = branches.backbone
     hidden = branches.write(tree.ids, first, tree.visible, keep=banned is not None).float()
     wanted = tree.wanted[:, first:].expand(len(hidden), -1, -1, -1)
     most = max(2**26 * len(backbone.vocabulary) // len(backbone.embed.weight), 1)
     parts = zip(hidden.flatten(0, 2).split(most), wanted.flatten(0, 2).split(most), strict=True)
     read = [_read(backbone, states.contiguous(), tokens, banned) for states, tokens in parts]
-    logp, best = (
-        torch.cat(part).unflatten(0, hidden.shape[:3]) for part in zip(*read, strict=True)
-    )
+    at_nodes = torch.cat([logp for logp, _ in read]).unflatten(0, hidden.shape[:3])
+    likeliest = torch.cat([tokens for _, tokens in read]).unflatten(0, hidden.shape[:3])
+    nodes, places = tree.picks
     rows = torch.arange(len(nodes), device=nodes.device)[:, None, None]
-    logp = logp[:, rows, (nodes - first).clamp(min=0), places.clamp(min=0)]
-    return check_finite(logp.masked_fill(nodes < 0, 0).sum(-1)), best
+    by_token = at_nodes[:, rows, (nodes - first).clamp(min=0), places.clamp(min=0)]
+    return check_finite(by_token.masked_fill(nodes < 0, 0).sum(-1)), likeliest
 
 
 def score(branches: Branches, tree: AnswerTree) -> Tensor:
@@ -155,7 +169,8 @@ def tree_columns(model: LatentModel, answers: Sequence[Sequence[str]]) -> tuple[
 
 def score_many(branches: Branches, answers: Sequence[Sequence[str]], columns: int) -> Tensor:
     """What `score` gives, from trees of `columns` candidates each."""
-    model, lead = branches.model, branches.model.lead_ids()
+    model = branches.model
+    lead = model.lead_ids()
     if lead[1:]:
         ids = torch.tensor(lead[:-1], device=model.device).expand(len(answers), -1)
         branches.write(ids, len(lead) - 2, keep=True)
@@ -189,11 +204,8 @@ class Sampling:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if (
-            min(self.samples, self.top_k, self.seed + 1) < 1
-            or self.temperature <= 0
-            or not 0 < self.top_p <= 1
-        ):
+        counts_fit = self.samples >= 1 and self.top_k >= 1 and self.seed >= 0
+        if not counts_fit or self.temperature <= 0 or not 0 < self.top_p <= 1:
             raise InputError(
                 f"{self}: use samples and top_k from 1, a positive temperature, and top_p "
                 "in (0, 1]."
@@ -207,8 +219,9 @@ class Sampling:
         chosen = (total < uniform[..., None] * total[..., -1:]).sum(-1, keepdim=True)
         return tokens.gather(-1, chosen)[..., 0]
 
-# %% ../../nbs/04_engine/15_scoring.ipynb #reply
-class _Reply(NamedTuple):
+# %% ../../nbs/04_engine/15_scoring.ipynb #follow
+@dataclass(frozen=True)
+class _Reply:
     branch: int
     row: int
     node: int  # the last node of the tree that it has been through
@@ -216,51 +229,65 @@ class _Reply(NamedTuple):
     limit: int  # of its length
 
 
+def _answer_starts(branches: Branches) -> Tensor:
+    """The position of each row's closing marker."""
+    return branches.state.lengths + sum(role != "answer" for role in branches.fed.roles)
+
+
 def _limits(branches: Branches) -> list[int]:
     """How many tokens each row may write."""
     model = branches.model
-    latents = sum(role != "answer" for role in branches.roles)
-    room = model.context - branches.state.lengths - latents - len(model.fed_ids())
+    room = model.context - _answer_starts(branches) - len(model.fed_ids())
     return (room + 1).clamp(1, model.format.max_tokens).tolist()
 
-# %% ../../nbs/04_engine/15_scoring.ipynb #follow
-def _follow(branches: Branches, tree: AnswerTree, best: Tensor) -> list[_Reply]:
+
+def _follow(branches: Branches, tree: AnswerTree, likeliest: Tensor) -> list[_Reply]:
     """Each branch's and row's reply, as far as the tree shows it."""
-    first, stops = len(branches.model.fed_ids()) - 1, branches.model.format.stops
-    limits, replies = _limits(branches), []
-    for branch, rows in enumerate(best.tolist()):
-        for row, likeliest in enumerate(rows):
-            node, ids, edges = first, [likeliest[0]], tree.edges[row]
+    first = len(branches.model.fed_ids()) - 1
+    stops = branches.model.format.stops
+    limits = _limits(branches)
+    replies = []
+    for branch, rows in enumerate(likeliest.tolist()):
+        for row, after_node in enumerate(rows):
+            edges = tree.edges[row]
+            node = first
+            ids = [after_node[0]]
             while ids[-1] not in stops and len(ids) < limits[row] and (node, ids[-1]) in edges:
                 node = edges[node, ids[-1]]
-                ids.append(likeliest[node - first])
+                ids.append(after_node[node - first])
             replies.append(_Reply(branch, row, node, ids, limits[row]))
     return replies
 
 # %% ../../nbs/04_engine/15_scoring.ipynb #gather
 def _gather(branches: Branches, tree: AnswerTree, replies: Sequence[_Reply]) -> State:
     """One row for each reply, with all that its next token will see, and room for the rest."""
-    state, device = branches.state, tree.ids.device
-    branch, row, node = torch.tensor([reply[:3] for reply in replies], device=device).T
-    seen = F.pad(tree.visible[row, node], (len(branches.roles) - tree.ids.shape[1], 0), value=True)
-    which, slot = seen.nonzero().T
-    places = state.lengths[row][which] + seen.cumsum(1)[which, slot] - 1
-    size, layers = state.keys[0].shape[2], []
+    state = branches.state
+    origins = [(reply.branch, reply.row, reply.node) for reply in replies]
+    branch, row, node = tree.ids.new_tensor(origins).T
+    before_tree = len(branches.fed.roles) - tree.ids.shape[1]
+    seen = F.pad(tree.visible[row, node], (before_tree, 0), value=True)
+    reader, slot = seen.nonzero().T  # each entry on a path: its reply, and its slot in the branch
+    places = state.lengths[row][reader] + seen.cumsum(1)[reader, slot] - 1
+    _, heads, size, width = state.keys[0].shape
     room = seen.shape[1] + max(reply.limit - len(reply.ids) for reply in replies)
+
+    keys = []
+    values = []
     for layer, numbers in enumerate(branches.numbers):
-        heads, width = state.keys[layer].shape[1::2]
         both = state.keys[layer].new_zeros(2, len(replies), heads, size + room, width)
         edits = np.array([numbers[reply.branch] for reply in replies])
         for number in set(edits.tolist()):
-            members = torch.tensor(np.flatnonzero(edits == number), device=device)
+            members = tree.ids.new_tensor(np.flatnonzero(edits == number))
             for part, stored in zip(both, branches.stored(layer, number), strict=True):
                 part[members, :, :size] = stored[row[members]]
-        for part, own in zip(both, branches.own[layer], strict=True):
-            part[which, :, places] = own[row[which], :, branch[which], slot]
-        layers.append(both)
-    keys, values = ([both[part] for both in layers] for part in (0, 1))
-    counts = state.prompt_lengths[row], state.stops[row], state.entries[row] + seen.sum(1)
-    return State(keys, values, state.latents[row], *counts)
+        for part, own in zip(both, branches.fed.entries[layer], strict=True):
+            part[reader, :, places] = own[row[reader], :, branch[reader], slot]
+        keys.append(both[0])
+        values.append(both[1])
+    entries = state.entries[row] + seen.sum(1)
+    return State(
+        keys, values, state.latents[row], state.prompt_lengths[row], state.stops[row], entries
+    )
 
 # %% ../../nbs/04_engine/15_scoring.ipynb #answered
 _ANSWERED = re.compile(r"[ :$]*-?\d[\d,]*(\.\d+)?(\.?\n|\. |( [a-z]{2,}){1,3}[.\n])")
@@ -274,46 +301,50 @@ def has_answered(reply: str) -> bool:
 _Choose = Callable[[Tensor, Sequence[_Reply]], Tensor]  # from hidden states to next tokens
 
 
+def _is_open(model: LatentModel, reply: _Reply) -> bool:
+    if reply.ids[-1] in model.format.stops or len(reply.ids) >= reply.limit:
+        return False
+    return model.format.parse != "first" or not has_answered(model.tokenizer.decode(reply.ids))
+
+
 def _finish(
     branches: Branches, tree: AnswerTree, replies: list[_Reply], choose: _Choose, most: int
 ) -> list[list[int]]:
     """All replies to their ends, `most` rows at a time, without the token that ended them."""
-    model, backbone, stops = branches.model, branches.backbone, branches.model.format.stops
-
-    first_counts = model.format.parse == "first"
-
-    def is_open(reply: _Reply) -> bool:
-        ended = reply.ids[-1] in stops or len(reply.ids) >= reply.limit
-        return not ended and not (first_counts and has_answered(model.tokenizer.decode(reply.ids)))
-
-    leaving = sorted(filter(is_open, replies), key=lambda reply: reply.row)
-    begins = branches.state.lengths + sum(role != "answer" for role in branches.roles)
+    model = branches.model
+    backbone = branches.backbone
+    leaving = [reply for reply in replies if _is_open(model, reply)]
+    leaving.sort(key=lambda reply: reply.row)
     for start in range(0, len(leaving), most):
         batch = leaving[start : start + most]
-        answers = begins[[reply.row for reply in batch]]
-        tape = Tape(model, backbone, _gather(branches, tree, batch), None, answers)
-        while len(rows := np.flatnonzero([is_open(reply) for reply in batch])):
+        answers = _answer_starts(branches)[[reply.row for reply in batch]]
+        tape = Tape(model, backbone, _gather(branches, tree, batch), room=None, answers=answers)
+        rows = list(range(len(batch)))
+        while rows:
             live = [batch[row] for row in rows]
             x = backbone.embed(tree.ids.new_tensor([[reply.ids[-1] for reply in live]]))[0]
-            for reply, token in zip(live, choose(tape.feed(x, rows), live).tolist(), strict=True):
+            tokens = choose(tape.feed(x, np.array(rows)), live).tolist()
+            for reply, token in zip(live, tokens, strict=True):
                 reply.ids.append(token)
+            rows = [row for row in rows if _is_open(model, batch[row])]
     prefix = model.fed_ids()[len(model.format.closing) :]  # fed or written, it is in the reply
+    stops = model.format.stops
     written = (reply.ids[:-1] if reply.ids[-1] in stops else reply.ids for reply in replies)
     return [[*prefix, *ids] for ids in written]
 
-# %% ../../nbs/04_engine/15_scoring.ipynb #greedy
+
 def score_and_reply(
     branches: Branches, tree: AnswerTree, most: int = 512
 ) -> tuple[Tensor, list[list[int]]]:
     """What `score` gives, and the ids of the greedy replies, branch by branch and row by row."""
-    text = branches.model.format
+    banned = branches.model.format.banned
 
     def choose(hidden: Tensor, replies: Sequence[_Reply]) -> Tensor:
         nothing = tree.ids.new_zeros(len(hidden), 0)
-        return _read(branches.backbone, hidden.float(), nothing, text.banned)[1]
+        return _read(branches.backbone, hidden.float(), nothing, banned)[1]
 
-    scores, best = _feed_tree(branches, tree, len(branches.model.fed_ids()) - 1, text.banned)
-    return scores, _finish(branches, tree, _follow(branches, tree, best), choose, most)
+    scores, likeliest = _feed_tree(branches, tree, len(branches.model.fed_ids()) - 1, banned)
+    return scores, _finish(branches, tree, _follow(branches, tree, likeliest), choose, most)
 
 # %% ../../nbs/04_engine/15_scoring.ipynb #sample
 def sample_replies(
@@ -326,12 +357,16 @@ def sample_replies(
         logits = branches.backbone.logits(hidden)
         logits[:, list(model.format.banned)] = -torch.inf
         check_finite(logits.amax(-1))
-        at = np.array([(reply.branch, reply.row, len(reply.ids)) for reply in replies]).T
-        return sampling.draw(logits, uniforms[at[0], at[1], at[2]])
+        branch, row, token = np.array([(r.branch, r.row, len(r.ids)) for r in replies]).T
+        return sampling.draw(logits, uniforms[branch, row, token])
 
     tree = AnswerTree(model, [()] * uniforms.shape[1], model.fed_ids())
-    hidden, limits = branches.write(tree.ids, tree.root, keep=True).flatten(0, 2), _limits(branches)
-    replies = [_Reply(b, r, tree.root, [], limits[r]) for b, r in np.ndindex(uniforms.shape[:2])]
+    hidden = branches.write(tree.ids, tree.root, keep=True).flatten(0, 2)
+    limits = _limits(branches)
+    replies = [
+        _Reply(branch, row, tree.root, [], limits[row])
+        for branch, row in np.ndindex(uniforms.shape[:2])
+    ]
     for reply, token in zip(replies, choose(hidden, replies).tolist(), strict=True):
         reply.ids.append(token)
     return _finish(branches, tree, replies, choose, most)

@@ -18,21 +18,22 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from scit.engine.splicing import (
+    Places,
     Splice,
+    Vectors,
+    Write,
     fed_vectors,
+    noise_stream,
     partner,
-    places_of,
     plan,
-    site_number,
-    unsourced_vectors,
     write_entries,
-    write_of,
+    written,
 )
 from ..models import LatentModel
 from ..models.backbones import Backbone
 from ..models.rollout import State, Tap
 from ..models.tapes import Thinking
-from ..patching import Patch
+from ..patching import PICKS_LATENTS, Patch
 
 # %% ../../nbs/04_engine/12_staging.ipynb #copied
 def copied(state: State) -> State:
@@ -58,6 +59,7 @@ class Part:
     def __init__(self, patch: Patch, splice: Splice) -> None:
         self.patch = patch
         self.splice = splice
+        self.write = Write.of(patch)
         self.steps = np.array([first_step(patch, stop) for stop in splice.own.stops.tolist()])
 
 
@@ -69,6 +71,7 @@ class Play:
     parts: Sequence[Part]
 
     def in_order(self) -> list[Part]:
+        """The parts, by their steps."""
         return sorted(self.parts, key=lambda part: part.steps[0])
 
 # %% ../../nbs/04_engine/12_staging.ipynb #recorder
@@ -84,7 +87,7 @@ class Recorder:
             self.streams[layer][rows, at] = x
         return x
 
-# %% ../../nbs/04_engine/12_staging.ipynb #streams
+
 _STREAMS: WeakKeyDictionary[State, dict[int, Tensor]] = WeakKeyDictionary()
 
 
@@ -111,33 +114,40 @@ class _Change:
 def _change_of_h(part: Part) -> _Change:
     own = part.splice.own
     last = own.stops if part.patch.hold else part.steps
-    latent = np.arange((own.lengths + own.stops).max() + 1) - own.lengths[:, None] + 1
+    positions = np.arange((own.lengths + own.stops).max() + 1)
+    latent = positions - own.lengths[:, None] + 1
     marked = (part.steps[:, None] <= latent) & (latent <= last[:, None])
 
     def new(old: Tensor, rows: NDArray[Any], at: NDArray[Any]) -> Tensor:
-        return fed_vectors(part.splice, write_of(part.patch), old, rows, latent[rows, at])
+        return fed_vectors(part.splice, part.write, old, rows, latent[rows, at])
 
     return _Change(-1, marked, new)
 
 
-def _entered(model: LatentModel, patch: Patch) -> list[int]:
-    """The calls whose input a residual patch writes: its layers', or else each loop's first."""
-    if patch.layers:
-        return model.layout.calls_of(patch.layers, patch.loops)
-    return [model.layout.starts[loop] for loop in patch.loops or ()]
-
-
 def _change_of_stream(model: LatentModel, part: Part, layer: int) -> _Change:
-    splice, write = part.splice, write_of(part.patch)
-    partners = splice.partners(places_of(part.patch, int(splice.own.stops.max())), write)
-    streams = _streams(model, splice.backbone, splice.source) if write.kind == "source" else {}
+    splice = part.splice
+    partners = splice.partners(Places.of(part.patch, int(splice.own.stops.max())), part.write)
+    streams = _streams(model, splice.backbone, splice.source) if part.write.kind == "source" else {}
 
     def new(old: Tensor, rows: NDArray[Any], at: NDArray[Any]) -> Tensor:
-        if write.kind == "source":
+        def theirs() -> Tensor:
             return streams[layer][splice.lenders[rows], partners[rows, at]]
-        return unsourced_vectors(splice, write, old, rows, at, site_number("residual", layer))
+
+        stream = noise_stream("residual", layer)
+        return written(part.write, Vectors(splice, old, rows, at, stream, theirs))
 
     return _Change(layer, partners >= 0, new)
+
+
+def _changes(model: LatentModel, part: Part) -> list[_Change]:
+    patch = part.patch
+    if patch.component != "residual":
+        return [_change_of_h(part)] if patch.replaces_latent else []
+    if patch.layers:
+        entered = model.layout.calls_of(patch.layers, patch.loops)
+    else:
+        entered = [model.layout.starts[loop] for loop in patch.loops or ()]
+    return [_change_of_stream(model, part, layer) for layer in entered]
 
 # %% ../../nbs/04_engine/12_staging.ipynb #tap
 def _tap(model: LatentModel, plays: Sequence[Play], watch: Tap | None) -> Tap:
@@ -145,17 +155,13 @@ def _tap(model: LatentModel, plays: Sequence[Play], watch: Tap | None) -> Tap:
     by_layer: dict[int, list[tuple[slice, _Change]]] = {}
     for play in plays:
         for part in play.in_order():
-            changes = [_change_of_h(part)] if part.patch.replaces_latent else []
-            if part.patch.component == "residual":
-                changes = [_change_of_stream(model, part, n) for n in _entered(model, part.patch)]
-            for change in changes:
+            for change in _changes(model, part):
                 by_layer.setdefault(change.layer, []).append((play.rows, change))
 
     def tap(layer: int, x: Tensor, rows: NDArray[Any], at: NDArray[Any]) -> Tensor:
         for span, change in by_layer.get(layer, ()):
-            hit = np.flatnonzero(
-                (span.start <= rows) & (rows < span.stop) & (at < change.marked.shape[1])
-            )
+            in_play = (span.start <= rows) & (rows < span.stop) & (at < change.marked.shape[1])
+            hit = np.flatnonzero(in_play)
             hit = hit[change.marked[rows[hit] - span.start, at[hit]]]
             if len(hit):
                 index = torch.as_tensor(hit, device=x.device)
@@ -164,43 +170,15 @@ def _tap(model: LatentModel, plays: Sequence[Play], watch: Tap | None) -> Tap:
 
     return tap
 
-# %% ../../nbs/04_engine/12_staging.ipynb #restop
-def _takes_whole_tail(model: LatentModel, patch: Patch) -> bool:
-    everywhere = len(patch.sites_in(model.layers, model.heads)) == model.layers * model.heads
-    everywhere &= len(model.layout.calls_of(None, patch.loops)) == model.calls
-    every_latent = patch.segment != "prompt" and patch.latents is None and patch.window is None
-    return (
-        everywhere
-        and every_latent
-        and patch.component == "kv"
-        and patch.align == "start"
-        and not patch.shift
-    )
-
-
-def _restop(thinking: Thinking, rows: slice, stage: Sequence[Part]) -> None:
-    """Hand these rows back to the stopping rule, or close them if their h says so."""
-    model, entries = thinking.model, thinking.entries[rows]
-    stops = stage[0].splice.own.stops
-    going, kept = entries < stops, entries
-    for part in stage:
-        if part.patch.replaces_latent and part.patch.write == "source":
-            theirs = part.splice.other.stops
-            going = (
-                partner(entries + 1, stops, theirs, part.patch.align, part.patch.shift) <= theirs
-            )
-            kept = np.minimum(entries, theirs) if _takes_whole_tail(model, part.patch) else entries
-    thinking.stops[rows] = np.where(going, np.maximum(model.steps, entries), kept)
-    thinking.tape.lengths[rows] -= entries - kept
-    thinking.deciding[rows] = model.stop is not None
-
-# %% ../../nbs/04_engine/12_staging.ipynb #write
+# %% ../../nbs/04_engine/12_staging.ipynb #stage
 def _write(thinking: Thinking, rows: slice, part: Part) -> None:
     """Overwrite the stored entries that a part selects."""
-    model, tape, recipient = thinking.model, thinking.tape, part.splice.recipient
+    tape = thinking.tape
+    recipient = part.splice.recipient
     paused = recipient.at(recipient.stops.new_tensor(thinking.entries[rows] + 1))
     splice = replace(part.splice, recipient=paused)
-    for layer, edit in enumerate(plan(part.patch, model, int(splice.own.stops.max())).edits):
+    edits = plan(part.patch, thinking.model, int(splice.own.stops.max())).edits
+    for layer, edit in enumerate(edits):
         if edit:
             write_entries(splice, layer, edit, tape.keys[layer][rows], tape.values[layer][rows])
 
@@ -211,9 +189,10 @@ def _reach(thinking: Thinking, rows: slice, entries: Any) -> Iterator[bool]:
     while thinking.busy[rows].any():
         yield True
 
-# %% ../../nbs/04_engine/12_staging.ipynb #stage
+
 def _seen_once(thinking: Thinking, rows: slice, parts: Sequence[Part]) -> Iterator[bool]:
-    tape, entries = thinking.tape, thinking.entries[rows]
+    tape = thinking.tape
+    entries = thinking.entries[rows]
     lengths = np.where(entries < thinking.stops[rows], tape.lengths[rows], 0)
     count = lengths.max()
     saved = [layer[rows, :, :count].clone() for layer in (*tape.keys, *tape.values)]
@@ -241,16 +220,17 @@ def _script(thinking: Thinking, play: Play) -> Iterator[bool]:
             yield from _seen_once(thinking, rows, once)
     yield from _reach(thinking, rows, thinking.stops[rows])
 
-# %% ../../nbs/04_engine/12_staging.ipynb #begin
+# %% ../../nbs/04_engine/12_staging.ipynb #play
 def _begin(thinking: Thinking, play: Play, reread: int) -> None:
     """Take a play's rows back to their first change, or to their last `reread` prompt tokens."""
-    rows, lengths = play.rows, thinking.prompt_lengths[play.rows]
+    rows = play.rows
+    lengths = thinking.prompt_lengths[rows]
     known = thinking.known[rows]
     first = np.min([part.steps for part in play.parts], axis=0)
     for part in play.parts:
         if not part.patch.resume:
             thinking.stops[rows] = part.steps - 1
-        if part.patch.replaces_latent and part.patch.write in ("source", "mean", "zero"):
+        if part.patch.replaces_latent and not part.write.needs_old:
             marked = _change_of_h(part).marked
             known[:, : marked.shape[1]] |= marked
     if not any(part.patch.restop for part in play.parts):
@@ -260,10 +240,11 @@ def _begin(thinking: Thinking, play: Play, reread: int) -> None:
     else:
         known |= np.arange(known.shape[1]) < (lengths + first)[:, None]
     thinking.tape.lengths[rows] = lengths + np.minimum(first - 1, thinking.stops[rows])
-    for row in range(rows.start, rows.stop) if reread else ():
-        thinking.reread(row, max(thinking.prompt_lengths[row] - reread, 0))
+    if reread:
+        for row in range(rows.start, rows.stop):
+            thinking.reread(row, max(thinking.prompt_lengths[row] - reread, 0))
 
-# %% ../../nbs/04_engine/12_staging.ipynb #play
+
 @torch.no_grad()
 def play(
     model: LatentModel,
@@ -279,9 +260,37 @@ def play(
     """
     thinking = Thinking(model, plays[0].parts[0].splice.backbone, state)
     tap = _tap(model, plays, watch)
-    for one in plays:
-        _begin(thinking, one, reread)
-    scripts = [_script(thinking, one) for one in plays]
+    for each in plays:
+        _begin(thinking, each, reread)
+    scripts = [_script(thinking, each) for each in plays]
     while any([next(script, False) for script in scripts]):  # noqa: C419  (each must move)
         thinking.step(tap)
     return thinking.finish()
+
+# %% ../../nbs/04_engine/12_staging.ipynb #restop
+def _takes_whole_tail(model: LatentModel, patch: Patch) -> bool:
+    every_site = len(patch.sites_in(model.layers, model.heads)) == model.layers * model.heads
+    every_call = len(model.layout.calls_of(None, patch.loops)) == model.calls
+    picks_some = any(getattr(patch, name) is not None for name in PICKS_LATENTS)
+    every_latent = patch.segment != "prompt" and not picks_some
+    step_for_step = patch.align == "start" and not patch.shift
+    return every_site and every_call and every_latent and step_for_step and patch.component == "kv"
+
+
+def _restop(thinking: Thinking, rows: slice, stage: Sequence[Part]) -> None:
+    """Hand these rows back to the stopping rule, or close them if their h says so."""
+    model = thinking.model
+    entries = thinking.entries[rows]
+    stops = stage[0].splice.own.stops
+    going = entries < stops
+    kept = entries
+    for part in stage:
+        if part.patch.replaces_latent and part.write.kind == "source":
+            their_stops = part.splice.other.stops
+            taken = partner(entries + 1, stops, their_stops, part.write.align, part.write.shift)
+            going = taken <= their_stops
+            whole_tail = _takes_whole_tail(model, part.patch)
+            kept = np.minimum(entries, their_stops) if whole_tail else entries
+    thinking.stops[rows] = np.where(going, np.maximum(model.steps, entries), kept)
+    thinking.tape.lengths[rows] -= entries - kept
+    thinking.deciding[rows] = model.stop is not None

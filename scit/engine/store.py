@@ -53,7 +53,8 @@ class Shelf:
         if clean.question in self.places or clean.size > self.capacity:
             return
         start = self.end if self.end + clean.size <= self.capacity else 0
-        behind, self.end = self.end, start + clean.size
+        behind = self.end
+        self.end = start + clean.size
         while self.places:  # oldest first: what is about to be overwritten, or passed over
             oldest, (offset, _) = next(iter(self.places.items()))
             if not (start <= offset < self.end or start < behind <= offset):
@@ -181,11 +182,16 @@ class Store(Tier):
         yield from _in_waves(self, given)
         yield from _running(self, free) if self.keeps_running else _in_waves(self, free)
 
+    def mark(self, prompts: Iterable[str]) -> None:
+        """See that each prompt has its rollout, from an earlier run or else made now."""
+        prompts = list(prompts)
+        self.recall(prompts)
+        list(self.roll(prompts))
+
     def fetch(self, prompts: Iterable[str]) -> dict[str, Clean]:
         """The rollouts of `prompts`, which must fit in memory together."""
         prompts = list(dict.fromkeys(prompts))
-        self.recall(prompts)
-        list(self.roll(prompts))
+        self.mark(prompts)
         found = {prompt: self.get(prompt) for prompt in prompts}
         cleans = {prompt: clean for prompt, clean in found.items() if clean}
         cleans |= _rebuilt(self, [prompt for prompt in prompts if prompt not in cleans])
@@ -195,8 +201,7 @@ class Store(Tier):
 
     def latents(self, prompts: Sequence[str]) -> dict[str, Tensor]:
         """Each rollout's vectors, [step, width], with the one that is never fed. Needs no cache."""
-        self.recall(prompts)
-        list(self.roll(prompts))
+        self.mark(prompts)
         found = _stored_vectors(self, prompts)
         lost = [prompt for prompt in prompts if prompt not in found]
         return found | {prompt: self.fetch([prompt])[prompt].latents for prompt in lost}
@@ -250,7 +255,8 @@ def _waves(
 
 def _in_waves(store: Store, prompts: Sequence[str]) -> Iterator[list[str]]:
     """Roll out prompts that all have given reasoning, or that all have none."""
-    model, backbone = store.model, store.backbone
+    model = store.model
+    backbone = store.backbone
     given = {p: model.reasoning[p][:-1][: model.steps] for p in prompts if p in model.reasoning}
     for wave in _waves(store, prompts, lambda p: len(given[p]) if given else model.steps):
         store.budget.attempted = len(wave)
@@ -273,7 +279,8 @@ def _stored_vectors(store: Store, prompts: Sequence[str]) -> dict[str, Tensor]:
 
 def _rebuilt(store: Store, prompts: Sequence[str]) -> dict[str, Clean]:
     """Rollouts from their vectors. Any whose vectors a full disk has lost are rolled out again."""
-    model, cleans = store.model, dict[str, Clean]()
+    model = store.model
+    cleans: dict[str, Clean] = {}
     for wave in _waves(store, prompts, lambda prompt: store.marks[prompt].stop):
         vectors = _stored_vectors(store, wave)
         lost = [prompt for prompt in wave if prompt not in vectors]
@@ -298,8 +305,7 @@ def _rolled_again(store: Store, prompts: Sequence[str]) -> dict[str, Clean]:
 
 # %% ../../nbs/04_engine/20_store.ipynb #tokens
 def _tokens(store: Store, prompts: Sequence[str]) -> dict[str, list[int]]:
-    store.recall(prompts)
-    list(store.roll(prompts))
+    store.mark(prompts)
     keeper = store.shared or store.own
     topics = {prompt: keeper.topic("tokens", store.marks[prompt].digest) for prompt in prompts}
     records = keeper.memory.read(topics.values())
@@ -314,7 +320,7 @@ def _tokens(store: Store, prompts: Sequence[str]) -> dict[str, list[int]]:
 
 # %% ../../nbs/04_engine/20_store.ipynb #running
 def _running(store: Store, prompts: Sequence[str]) -> Iterator[list[str]]:
-    model, budget = store.model, store.budget
+    model = store.model
 
     def not_begun(listed: Sequence[str]) -> deque[str]:
         in_flight = set(store.running.prompts if store.running else ())
@@ -323,11 +329,12 @@ def _running(store: Store, prompts: Sequence[str]) -> Iterator[list[str]]:
     while any(prompt not in store.marks for prompt in prompts):
         if not store.running:
             store.running = RunningBatch(model, store.backbone, not_begun(prompts)[0], store.width)
-        batch, waiting = store.running, not_begun(prompts)
+        batch = store.running
+        waiting = not_begun(prompts)
         batch.fill(waiting, store.beginning)
         if not waiting:
             batch.fill(not_begun(store.expected), store.beginning)
-        budget.attempted = len(batch.live)
+        store.budget.attempted = len(batch.live)
         finished = store.add(batch.step(), len(batch.live))
         for prompt in finished:
             bisect.insort(store._by_ids, (model.prompt_ids(prompt), prompt))
@@ -344,9 +351,9 @@ def _moved(backbone: Backbone, cache: Tensor, shift: int) -> Tensor:
 # %% ../../nbs/04_engine/20_store.ipynb #mean
 def mean_rollout(store: Store, prompts: Sequence[str], batch: int) -> Clean:
     """The average of the prompts' rollouts, fetched `batch` at a time."""
-    model, backbone = store.model, store.backbone
-    store.recall(prompts)
-    list(store.roll(prompts))
+    model = store.model
+    backbone = store.backbone
+    store.mark(prompts)
     length = max(len(model.prompt_ids(prompt)) for prompt in prompts)
     stop = max(store.marks[prompt].stop for prompt in prompts)
     shape = 2 * model.calls, model.heads, length + stop, model.head_width

@@ -23,7 +23,16 @@ from . import Engine, PastStop, as_engine, read_answer
 from .requests import Prompts, check_sweep, source_name
 from ..models import LatentModel
 from ..pairs import Pair
-from ..patching import CLEAN, Patch, check_fields, check_patch, check_steps
+from scit.patching import (
+    CLEAN,
+    PICKS_LATENTS,
+    PICKS_TOKENS,
+    WHERE,
+    Patch,
+    check_fields,
+    check_patch,
+    check_steps,
+)
 from ..stats import mean_interval, rate_interval
 
 # %% ../../nbs/05_study/30_measure.ipynb #names
@@ -45,8 +54,8 @@ _RULED_OUT: dict[Any, list[str]] = {
     "latents": ["window"],
     "field": ["tokens"],
     "tokens": ["field"],
-    ("segment", "latent"): ["field", "tokens"],
-    ("segment", "prompt"): ["window", "latents"],
+    ("segment", "latent"): PICKS_TOKENS,
+    ("segment", "prompt"): PICKS_LATENTS,
     ("hidden", False): ["hold"],
 }
 
@@ -62,13 +71,12 @@ def vary(patch: Patch = CLEAN, /, **changes: Any) -> Patch:
 
 # %% ../../nbs/05_study/30_measure.ipynb #honour
 _WHEN_AND_WHAT = ("step", "back", "segment", "component", "hidden")
-_WHERE = ("layers", "heads", "sites", "window", "latents", "field", "tokens")
 
 
 def check_region(carrier: Patch, reader: str, *also: str) -> None:
     """Refuse a carrier that does more than name cache entries and `h`, apart from `also`."""
     try:
-        check_fields(carrier, reader, [*_WHEN_AND_WHAT, *_WHERE, *also])
+        check_fields(carrier, reader, [*_WHEN_AND_WHAT, *WHERE, *also])
     except InputError as error:
         raise NotApplicable(str(error)) from None
     if carrier.component == "residual":

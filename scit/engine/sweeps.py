@@ -7,6 +7,7 @@ __all__ = ['Mode', 'T', 'Sweep', 'can_branch', 'Cells', 'Pass', 'BranchPass', 'P
 
 # %% ../../nbs/04_engine/25_sweeps.ipynb #imports
 import math
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -52,7 +53,8 @@ def _reached(model: LatentModel, patch: Patch, stop: int, skip: bool) -> Patch:
         check_steps(patch, stop)
     if patch.also or patch.hidden or patch.restop or not patch.resume:
         return patch
-    return patch if patch.component == "residual" or any(plan(patch, model, stop).edits) else CLEAN
+    writes = patch.component == "residual" or any(plan(patch, model, stop).edits)
+    return patch if writes else CLEAN
 
 
 def _left(patch: Patch, stop: int) -> int:
@@ -73,8 +75,8 @@ class Sweep:
     patches: Sequence[Patch]
     tokens: int  # about how many are fed to each patched rollout, to read its answer
     todo: NDArray[Any]
-    skip: bool = False
-    mode: Mode = "auto"
+    skip: bool = False  # whether a part past a rollout's stop does nothing, or is refused
+    mode: Mode = "auto"  # a reading that needs one way of running patches names it
 
     @cached_property
     def readers(self) -> dict[str, NDArray[Any]]:
@@ -89,7 +91,7 @@ class Sweep:
         """Those that must be rolled out before a case's cells can run."""
         return [self.cases[case].get(n).text for n, read in self.readers.items() if read[case]]
 
-
+# %% ../../nbs/04_engine/25_sweeps.ipynb #jobs
 @dataclass
 class _Job:
     patch: Patch
@@ -101,33 +103,41 @@ class _Job:
     def rows(self) -> NDArray[Any]:
         return np.unique(self.members)
 
-# %% ../../nbs/04_engine/25_sweeps.ipynb #jobs
+
+def _alike(
+    sweep: Sweep, number: int, cases: list[int], stops: NDArray[Any]
+) -> Iterator[tuple[Patch, list[int]]]:
+    """The members of a batch to which a patch means the same, with what it is for them."""
+    patch = sweep.patches[number]
+    members = np.flatnonzero(sweep.todo[number, cases])
+    if patch.has_mark:
+        for member in members.tolist():
+            yield at_marks(patch, sweep.cases[cases[member]], sweep.skip), [member]
+    else:
+        for stop in set(stops[members]):
+            yield patch, members[stops[members] == stop].tolist()
+
+
 def _jobs(model: LatentModel, sweep: Sweep, cases: list[int], stops: NDArray[Any]) -> list[_Job]:
     """The jobs for a batch of these cases, whose clean rollouts have these stops."""
     jobs: dict[tuple[object, ...], _Job] = {}
-    for number, patch in enumerate(sweep.patches):
-        members, source = np.flatnonzero(sweep.todo[number, cases]), source_of(patch)
-        if any(part.mark is not None for part in patch.parts):
-            alike = [
-                (at_marks(patch, sweep.cases[cases[m]], sweep.skip), [m]) for m in members.tolist()
-            ]
-        else:
-            alike = [(patch, members[stops[members] == n].tolist()) for n in set(stops[members])]
-        for concrete, these in alike:
-            stop = int(stops[these[0]])
-            reached = _reached(model, concrete, stop, sweep.skip)
-            steps = [first_step(part, stop) for part in reached.parts]
+    for number, asked in enumerate(sweep.patches):
+        source = source_of(asked)
+        for concrete, members in _alike(sweep, number, cases, stops):
+            stop = int(stops[members[0]])
+            patch = _reached(model, concrete, stop, sweep.skip)
+            steps = [first_step(part, stop) for part in patch.parts]
             order = tuple(sorted(set(steps)).index(step) for step in steps)
-            left = _left(reached, stop) if sweep.mode == "branches" else None
-            job = jobs.setdefault((reached, source, order, left), _Job(reached, source))
-            job.members += these
-            job.patches += [number] * len(these)
+            left = _left(patch, stop) if sweep.mode == "branches" else None
+            job = jobs.setdefault((patch, source, order, left), _Job(patch, source))
+            job.members += members
+            job.patches += [number] * len(members)
     return list(jobs.values())
 
 # %% ../../nbs/04_engine/25_sweeps.ipynb #branch
 def can_branch(patch: Patch, stops: Sequence[int] = ()) -> bool:
     """Whether a patch runs as a branch, on rollouts with these stops. If not, it is played."""
-    unfolds = patch.also or patch.hold or patch.once or patch.restop or patch.mark is not None
+    unfolds = patch.also or patch.hold or patch.once or patch.restop or patch.has_mark
     if unfolds or patch.component == "residual" or (patch.hidden and patch.loops):
         return False
     lefts = {_left(patch, stop) for stop in stops}
@@ -142,27 +152,35 @@ class Cells:
     row: NDArray[Any]
     patch: NDArray[Any]
 
+    @classmethod
+    def joined(cls, parts: Sequence["Cells"]) -> "Cells":
+        return cls(
+            branch=np.concatenate([part.branch for part in parts]),
+            row=np.concatenate([part.row for part in parts]),
+            patch=np.concatenate([part.patch for part in parts]),
+        )
+
 
 @dataclass(frozen=True)
-class Pass:
+class Pass(ABC):
     """One piece of a sweep."""
 
     model: LatentModel
     backbone: Backbone
-    pairs: list[int]  # each row's case, and the name of its source
-    sources: list[str]
+    pairs: list[int]  # each row's case
+    sources: list[str]  # and the name of its source
     cells: Cells
     recipient: State
 
+    @abstractmethod
     def branches(self, copies: int = 1) -> Branches:
         """The patched rollouts, ready for the closing marker; each `copies` times over."""
-        raise NotImplementedError
 
+    @abstractmethod
     def taken(self) -> NDArray[Any]:
         """How many latents each row's patched rollouts take."""
-        raise NotImplementedError
 
-# %% ../../nbs/04_engine/25_sweeps.ipynb #passes
+
 @dataclass(frozen=True)
 class BranchPass(Pass):
     """Several plans, as branches of the same paused rows."""
@@ -172,7 +190,7 @@ class BranchPass(Pass):
     go_on: bool
 
     def branches(self, copies: int = 1) -> Branches:
-        plans = [one for one in self.plans for _ in range(copies)]
+        plans = [each for each in self.plans for _ in range(copies)]
         return resume(self.model, self.splice, plans, self.go_on)
 
     def taken(self) -> NDArray[Any]:
@@ -191,9 +209,9 @@ class PlayedPass(Pass):
 
     def branches(self, copies: int = 1) -> Branches:
         unedited = [[None] * self.model.calls] * copies
-        branches = Branches(self.model, self.backbone, self.played, None, unedited)
-        branches.between_loops = between_loops(self.model, self.plays)
-        return branches
+        state = self.played
+        change = between_loops(self.model, self.plays)
+        return Branches(self.model, self.backbone, state, edits=unedited, between_loops=change)
 
     def taken(self) -> NDArray[Any]:
         return self.played.entries.cpu().numpy()
@@ -201,15 +219,20 @@ class PlayedPass(Pass):
 # %% ../../nbs/04_engine/25_sweeps.ipynb #rows
 def _rows_of(state: State, rows: slice | NDArray[Any]) -> State:
     """Some of a state's rows: a view for a slice, and a copy for a list."""
-    questions = np.array(state.questions, object)[rows].tolist()
     index = None if isinstance(rows, slice) else torch.as_tensor(rows, device=state.stops.device)
 
     def take(tensor: Tensor) -> Tensor:
         return tensor[rows] if index is None else tensor.index_select(0, index)
 
-    counts = take(state.prompt_lengths), take(state.stops), take(state.entries)
-    keys, values = list(map(take, state.keys)), list(map(take, state.values))
-    return State(keys, values, take(state.latents), *counts, questions)
+    return State(
+        keys=list(map(take, state.keys)),
+        values=list(map(take, state.values)),
+        latents=take(state.latents),
+        prompt_lengths=take(state.prompt_lengths),
+        stops=take(state.stops),
+        entries=take(state.entries),
+        questions=np.array(state.questions, object)[rows].tolist(),
+    )
 
 
 def _spans(
@@ -243,21 +266,30 @@ class _Batch:
     def splice(self, name: str, mean: bool, members: NDArray[Any], own: State) -> Splice:
         """`own`, the recipients of these members, lined up with a named source or the mean."""
         if mean and self.mean:
-            source, source_rows = self.mean, np.zeros_like(members)
+            source = self.mean
+            source_rows = np.zeros_like(members)
         else:
             source = self.stacked(name)
             source_rows = (np.cumsum(self.sweep.readers[name][self.cases]) - 1)[members]
         cases = self.cases[members].tolist()
         spans = partial(_spans, self.store.model, [self.sweep.cases[case] for case in cases], name)
-        lenders, everyone = source_rows.tolist(), self.sweep.cases
-        return Splice(self.store.backbone, own, source, spans, cases, lenders, everyone)
+        return Splice(
+            self.store.backbone,
+            own,
+            source,
+            spans,
+            pairs=cases,
+            source_rows=source_rows.tolist(),
+            everyone=self.sweep.cases,
+        )
 
-    def cells(self, job: _Job, members: NDArray[Any], branch: int, first_row: int) -> NDArray[Any]:
-        """[branch, row or patch; cell], for a job's cells on these members."""
+    def cells(self, job: _Job, members: NDArray[Any], branch: int = 0, first_row: int = 0) -> Cells:
+        """A job's cells on these members, which have consecutive rows of a pass."""
         row_of = np.full(len(self.cases), -1)
         row_of[members] = first_row + np.arange(len(members))
         rows = row_of[job.members]
-        return np.stack([np.full(len(rows), branch), rows, job.patches])[:, rows >= 0]
+        served = rows >= 0
+        return Cells(np.full(served.sum(), branch), rows[served], np.array(job.patches)[served])
 
 # %% ../../nbs/04_engine/25_sweeps.ipynb #group
 @dataclass(frozen=True, order=True)
@@ -273,19 +305,23 @@ def _groups(batch: _Batch, jobs: Sequence[_Job]) -> dict[_Group, dict[Plan, list
     """For each group, its distinct plans and the jobs that have each."""
     groups: dict[_Group, dict[Plan, list[_Job]]] = defaultdict(lambda: defaultdict(list))
     for job in jobs:
-        patch, stops = job.patch, batch.stops[job.rows].tolist()
-        step_at = {stop: patch.step_for(stop) for stop in set(stops)}
-        steps = tuple(step_at[stop] for stop in stops)
-        go_on = _left(patch, stops[0]) > 0
-        group = _Group(job.source, tuple(job.rows.tolist()), steps, go_on, patch.write == "mean")
-        groups[group][plan(patch, batch.store.model, max(stops))].append(job)
+        stops = batch.stops[job.rows].tolist()
+        step_at = {stop: job.patch.step_for(stop) for stop in set(stops)}
+        group = _Group(
+            source=job.source,
+            members=tuple(job.rows.tolist()),
+            steps=tuple(step_at[stop] for stop in stops),
+            go_on=_left(job.patch, stops[0]) > 0,
+            mean=job.patch.write == "mean",
+        )
+        groups[group][plan(job.patch, batch.store.model, max(stops))].append(job)
     numbers: dict[object, int] = {None: 0}
 
-    def layer_by_layer(one: Plan) -> list[int]:
-        return [numbers.setdefault(part, len(numbers)) for part in (one.hidden, *one.edits)]
+    def layer_by_layer(each: Plan) -> list[int]:
+        return [numbers.setdefault(part, len(numbers)) for part in (each.hidden, *each.edits)]
 
     return {
-        group: {one: groups[group][one] for one in sorted(groups[group], key=layer_by_layer)}
+        group: {each: groups[group][each] for each in sorted(groups[group], key=layer_by_layer)}
         for group in sorted(groups)
     }
 
@@ -294,52 +330,73 @@ def _branch_passes(
     batch: _Batch, group: _Group, jobs: Mapping[Plan, list[_Job]], most: int
 ) -> Iterator[Pass]:
     """A group's passes, each of at most `most` patched rollouts."""
-    model, backbone, plans = batch.store.model, batch.store.backbone, list(jobs)
-    name = group.source if any(one.hidden or any(one.edits) for one in plans) else "recipient"
+    plans = list(jobs)
+    writes = any(each.hidden or any(each.edits) for each in plans)
     batch.keep_only({group.source})
     chunks = even_parts(len(plans), most)
-    for piece in even_parts(len(group.members), most // math.ceil(len(plans) / len(chunks))):
+    most_rows = most // math.ceil(len(plans) / len(chunks))
+    for piece in even_parts(len(group.members), most_rows):
         members = np.array(group.members[piece])
         consecutive = members[-1] - members[0] + 1 == len(members)
-        own = _rows_of(
-            batch.recipients, slice(members[0], members[-1] + 1) if consecutive else members
-        )
+        rows = slice(members[0], members[-1] + 1) if consecutive else members
+        own = _rows_of(batch.recipients, rows)
         own = own.at(own.stops.new_tensor(group.steps[piece]))
-        splice = batch.splice(name, group.mean, members, own)
-        cases, sources = batch.cases[members].tolist(), [group.source] * len(members)
+        splice = batch.splice(group.source if writes else "recipient", group.mean, members, own)
         for chunk in chunks:
-            served = [(job, n) for n, one in enumerate(plans[chunk]) for job in jobs[one]]
-            cells = Cells(*np.hstack([batch.cells(job, members, n, 0) for job, n in served]))
+            cells = [
+                batch.cells(job, members, branch)
+                for branch, each in enumerate(plans[chunk])
+                for job in jobs[each]
+            ]
             yield BranchPass(
-                model, backbone, cases, sources, cells, own, splice, plans[chunk], group.go_on
+                batch.store.model,
+                batch.store.backbone,
+                pairs=batch.cases[members].tolist(),
+                sources=[group.source] * len(members),
+                cells=Cells.joined(cells),
+                recipient=own,
+                splice=splice,
+                plans=plans[chunk],
+                go_on=group.go_on,
             )
 
 # %% ../../nbs/04_engine/25_sweeps.ipynb #played-passes
+@dataclass(frozen=True, order=True)
+class _PlayedRow:
+    """In this order, neighbours can share a tape."""
+
+    held: bool  # and so done in one parallel pass
+    further_sources: list[str]  # whose rollouts must be at hand
+    minus_left: int  # the longest way first
+    job: int
+    member: int
+
+
 def _played_passes(batch: _Batch, jobs: Sequence[_Job], most: int) -> Iterator[Pass]:
     """Passes for these jobs, each on a tape of at most `most` rows."""
     rows = []
     for number, job in enumerate(jobs):
-        names = sorted(set(map(source_name, job.patch.parts)) - {"recipient"})
+        sources = sorted(set(map(source_name, job.patch.parts)) - {"recipient"})
         held = any(part.hold for part in job.patch.parts)
         stops = batch.stops[job.rows].tolist()
         left = {stop: _left(job.patch, stop) for stop in set(stops)}
-        rows += [
-            (held, names[1:], -left[stop], number, m)
-            for m, stop in zip(job.rows.tolist(), stops, strict=True)
-        ]
+        for member, stop in zip(job.rows.tolist(), stops, strict=True):
+            rows.append(_PlayedRow(held, sources[1:], -left[stop], number, member))
     rows.sort()
     for piece in even_parts(len(rows), most):
         members = defaultdict(list)
-        for *_, number, member in rows[piece]:
-            members[number].append(member)
-        yield _played_pass(batch, [(jobs[n], np.array(these)) for n, these in members.items()])
+        for row in rows[piece]:
+            members[row.job].append(row.member)
+        yield _played_pass(batch, [(jobs[job], np.array(own)) for job, own in members.items()])
 
 
 def _played_pass(batch: _Batch, work: Sequence[tuple[_Job, NDArray[Any]]]) -> Pass:
     everyone = np.concatenate([members for _, members in work])
     batch.keep_only({source_name(part) for job, _ in work for part in job.patch.parts})
     state = _rows_of(batch.recipients, everyone)
-    plays, cells, sources = [], [], list[str]()
+    plays = []
+    cells = []
+    sources: list[str] = []
     for job, members in work:
         rows = slice(len(sources), len(sources) + len(members))
         own = _rows_of(state, rows)
@@ -348,23 +405,35 @@ def _played_pass(batch: _Batch, work: Sequence[tuple[_Job, NDArray[Any]]]) -> Pa
             for part in job.patch.parts
         ]
         plays.append(Play(rows, parts))
-        cells.append(batch.cells(job, members, 0, rows.start))
+        cells.append(batch.cells(job, members, first_row=rows.start))
         sources += [job.source] * len(members)
-    store, cases = batch.store, batch.cases[everyone].tolist()
     return PlayedPass(
-        store.model, store.backbone, cases, sources, Cells(*np.hstack(cells)), state, plays
+        batch.store.model,
+        batch.store.backbone,
+        pairs=batch.cases[everyone].tolist(),
+        sources=sources,
+        cells=Cells.joined(cells),
+        recipient=state,
+        plays=plays,
     )
 
 # %% ../../nbs/04_engine/25_sweeps.ipynb #all-passes
+def _is_branch(batch: _Batch, job: _Job) -> bool:
+    if batch.sweep.mode != "auto":
+        return batch.sweep.mode == "branches"
+    return can_branch(job.patch, np.unique(batch.stops[job.rows]).tolist())
+
+
 def _passes(batch: _Batch) -> Iterator[Pass]:
-    model, budget, sweep = batch.store.model, batch.store.budget, batch.sweep
+    model = batch.store.model
+    budget = batch.store.budget
+    sweep = batch.sweep
     slots = batch.recipients.keys[0].shape[2] + sweep.tokens
     most = max(budget.pass_tokens(model, slots) // sweep.tokens, 1)
-    branching, played = list[_Job](), list[_Job]()
+    branching: list[_Job] = []
+    played: list[_Job] = []
     for job in _jobs(model, sweep, batch.cases.tolist(), batch.stops):
-        stops = np.unique(batch.stops[job.rows]).tolist()
-        branches = sweep.mode == "branches" or sweep.mode == "auto" and can_branch(job.patch, stops)
-        (branching if branches else played).append(job)
+        (branching if _is_branch(batch, job) else played).append(job)
     for group, jobs in _groups(batch, branching).items():
         yield from _branch_passes(batch, group, jobs, most)
     if any(part.restop for job in played for part in job.patch.parts):
@@ -376,25 +445,50 @@ class _Meter:
     def __init__(self, store: Store, sweep: Sweep, bar: Any) -> None:
         stops = [mark.stop for mark in store.marks.values()]
         stop = round(np.mean(stops)) if stops else store.model.steps
-        prompts = (
-            p for case in np.flatnonzero(sweep.todo.any(0)).tolist() for p in sweep.prompts(case)
-        )
+        cases = np.flatnonzero(sweep.todo.any(0)).tolist()
+        new = [p for case in cases for p in sweep.prompts(case) if p not in store.marks]
         self.store = store
         self.bar = bar
-        self.new = {
-            p: len(store.model.prompt_ids(p)) + stop for p in prompts if p not in store.marks
-        }
-        self.cell = np.array([sweep.tokens + _left(patch, stop) for patch in sweep.patches])
+        self.prompt_cost = {prompt: len(store.model.prompt_ids(prompt)) + stop for prompt in new}
+        self.cell_cost = np.array([sweep.tokens + _left(patch, stop) for patch in sweep.patches])
         self.done = 0
-        bar.total = sum(self.new.values()) + int(self.cell @ sweep.todo.sum(1))
+        bar.total = sum(self.prompt_cost.values()) + int(self.cell_cost @ sweep.todo.sum(1))
 
     def advance(self, prompts: Sequence[str] = (), patches: Any = slice(0)) -> None:
-        self.done += sum(self.new.get(prompt, 0) for prompt in prompts) + self.cell[patches].sum()
-        running, in_flight = self.store.running, 0
+        """Count these prompts as rolled out, and one cell of each of these patches as run."""
+        self.done += sum(self.prompt_cost.get(prompt, 0) for prompt in prompts)
+        self.done += self.cell_cost[patches].sum()
+        running = self.store.running
+        in_flight = 0
         if running:
             fed = zip(running.prompts, running.thinking.tape.lengths[running.live], strict=True)
-            in_flight = sum(min(count, self.new.get(prompt, 0)) for prompt, count in fed)
+            in_flight = sum(min(count, self.prompt_cost.get(prompt, 0)) for prompt, count in fed)
         self.bar.update(max(min(self.done + in_flight, self.bar.total) - self.bar.n, 0))
+
+# %% ../../nbs/04_engine/25_sweeps.ipynb #ready
+def _ready_batches(store: Store, needs: dict[int, list[str]], meter: _Meter) -> Iterator[list[int]]:
+    """The cases of `needs`, a batch at a time, as their prompts are rolled out."""
+    arrivals = store.roll([prompt for prompts in needs.values() for prompt in prompts])
+    ready: dict[int, int] = {}  # the most slots that each case's rollouts have
+
+    def slots(prompt: str) -> int:
+        return len(store.model.prompt_ids(prompt)) + store.marks[prompt].stop
+
+    while needs or ready:
+        for case in [case for case, own in needs.items() if all(map(store.marks.get, own))]:
+            ready[case] = max(map(slots, needs.pop(case)))
+        most = store.budget.rows(store.model, max(ready.values(), default=1))
+        size = even_parts(len(ready) + len(needs), most)[0].stop
+        if len(ready) >= size:
+            members = sorted(ready, key=ready.__getitem__)[:size]
+            for case in members:
+                del ready[case]
+            yield members
+            continue
+        for finished in arrivals:
+            meter.advance(finished)
+            if finished:
+                break
 
 # %% ../../nbs/04_engine/25_sweeps.ipynb #sweeper
 T = TypeVar("T")
@@ -416,7 +510,8 @@ class Sweeper:
         self.store = Store(model, backbone, budget, shared)
         self.batch_sizes = set[int]()  # of the batches of cases behind its results
         self.in_hand = 0  # the size of the latest
-        self._mean: tuple[list[str], Clean | None] = [], None
+        self._averaged: list[str] = []  # the prompts that `_mean` is of
+        self._mean: Clean | None = None
 
     def sweep(
         self,
@@ -424,6 +519,7 @@ class Sweeper:
         patches: Sequence[Patch],
         tokens: int,
         read: Callable[[Pass], T],
+        *,
         skip: bool = False,
         mode: Mode = "auto",
         todo: NDArray[Any] | None = None,
@@ -432,7 +528,8 @@ class Sweeper:
         todo = np.ones((len(patches), len(cases)), bool) if todo is None else todo
         sweep = Sweep(cases, patches, tokens, todo, skip, mode)
         wanted = [patch for patch, own in zip(patches, todo, strict=True) if own.any()]
-        averaged = any(part.write == "mean" for patch in wanted for part in patch.parts)
+        parts = [part for patch in wanted for part in patch.parts]
+        averaged = any(part.write == "mean" for part in parts)
         if averaged:
             self.roll(cases)
 
@@ -440,31 +537,36 @@ class Sweeper:
             self.in_hand = len(members)
             self.batch_sizes.add(len(members))
             mean = self._mean_of(cases, len(members)) if averaged else None
-            for one in _passes(_Batch(self.store, sweep, members, mean)):
-                yield read(one)
-                meter.advance(patches=one.cells.patch)
+            for each in _passes(_Batch(self.store, sweep, members, mean)):
+                yield read(each)
+                meter.advance(patches=each.cells.patch)
 
-        patching = any(part.segment or part.hidden for patch in wanted for part in patch.parts)
+        patching = any(part.segment or part.hidden for part in parts)
         yield from self._run(sweep, work, "patching" if patching else "answering")
 
     def roll(self, cases: Sequence[Prompts]) -> None:
         """See that each recipient has been rolled out."""
-        sweep = Sweep(cases, [CLEAN], 0, np.ones((1, len(cases)), bool))
+        sweep = Sweep(cases, [CLEAN], tokens=0, todo=np.ones((1, len(cases)), bool))
         list(self._run(sweep, lambda members, meter: iter(()), "thinking"))
 
     def _mean_of(self, cases: Sequence[Prompts], rows: int) -> Clean | None:
         prompts = [case.get("recipient").text for case in cases]
-        if self._mean[0] != prompts:
-            self._mean = prompts, mean_rollout(self.store, sorted(prompts, key=len), rows)
-        return self._mean[1]
+        if self._averaged != prompts:
+            self._mean = mean_rollout(self.store, sorted(prompts, key=len), rows)
+            self._averaged = prompts
+        return self._mean
 
     def _run(
         self, sweep: Sweep, work: Callable[[list[int], _Meter], Iterator[T]], label: str
     ) -> Iterator[T]:
-        store, ids = self.store, self.model.prompt_ids
-        needs = {case: sweep.prompts(case) for case in np.flatnonzero(sweep.todo.any(0)).tolist()}
-        order = sorted(needs, key=lambda case: (len(ids(needs[case][0])), needs[case][0]))
-        needs = {case: needs[case] for case in order}
+        store = self.store
+
+        def length_and_text(case: int) -> tuple[int, str]:
+            recipient = sweep.cases[case].get("recipient").text
+            return len(self.model.prompt_ids(recipient)), recipient
+
+        order = sorted(np.flatnonzero(sweep.todo.any(0)).tolist(), key=length_and_text)
+        needs = {case: sweep.prompts(case) for case in order}
         store.recall(prompt for prompts in needs.values() for prompt in prompts)
         with progress(None, label, total=1, bar_format=_BAR, miniters=0, smoothing=0) as bar:
             meter = _Meter(store, sweep, bar)
@@ -483,29 +585,3 @@ class Sweeper:
                     self.budget.halve()
                     store.capacity = min(store.capacity, store.size) // 2
                     store.trim()
-
-# %% ../../nbs/04_engine/25_sweeps.ipynb #ready
-def _ready_batches(store: Store, needs: dict[int, list[str]], meter: _Meter) -> Iterator[list[int]]:
-    """The cases of `needs`, a batch at a time, as their prompts are rolled out."""
-    model, budget = store.model, store.budget
-    arrivals = store.roll([prompt for prompts in needs.values() for prompt in prompts])
-    ready: dict[int, int] = {}  # the most slots that each case's rollouts have
-
-    def slots(prompt: str) -> int:
-        return len(model.prompt_ids(prompt)) + store.marks[prompt].stop
-
-    while needs or ready:
-        for case in [case for case, own in needs.items() if all(map(store.marks.get, own))]:
-            ready[case] = max(map(slots, needs.pop(case)))
-        most = budget.rows(model, max(ready.values(), default=1))
-        size = even_parts(len(ready) + len(needs), most)[0].stop
-        if len(ready) >= size:
-            members = sorted(ready, key=ready.__getitem__)[:size]
-            for case in members:
-                del ready[case]
-            yield members
-            continue
-        for finished in arrivals:
-            meter.advance(finished)
-            if finished:
-                break

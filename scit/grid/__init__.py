@@ -9,7 +9,6 @@ __all__ = ['run_grid', 'Cell', 'Grid', 'plan', 'read_cells', 'read_grid', 'Count
 # %% ../../nbs/10_grids/30_grid.ipynb #imports
 import logging
 import shutil
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
@@ -95,21 +94,6 @@ def _turn(out: Path) -> Iterator[None]:
     finally:
         lock.release()
 
-# %% ../../nbs/10_grids/30_grid.ipynb #check-options
-def _check_options(workers: int | None, executor: str, slurm: Mapping[str, Any] | None) -> None:
-    if sys.platform == "win32":  # Workers need Unix's sessions, signals and socket files.
-        raise InputError("Grids need Linux or macOS. On Windows, run them in WSL.")
-    if workers is not None and workers < 1:
-        raise InputError(f"The number of workers must be 1 or more, not {workers}.")
-    if executor not in (executors := ("local", "slurm")):
-        raise InputError(f"There is no executor {executor!r}. {near_miss(executor, executors)}")
-    if slurm and executor != "slurm":
-        raise InputError("Slurm options need --executor slurm.")
-    if executor == "slurm" and not shutil.which("sbatch"):
-        raise InputError(
-            "There is no `sbatch` here. Submit from a Slurm login node, or run locally."
-        )
-
 # %% ../../nbs/10_grids/30_grid.ipynb #claim
 def _claim(grid: Grid, out: Path, overwrite: bool, stack: ExitStack) -> Plan:
     """Check `grid`, take the folder until `stack` closes, and list the cells in it."""
@@ -137,6 +121,20 @@ def _without_stale(cells: list[Cell], checked: Plan, out: Path) -> list[Cell]:
     pairs = zip(cells, now, strict=True)
     return [ran if ran.identity == current.identity else current for ran, current in pairs]
 
+# %% ../../nbs/10_grids/30_grid.ipynb #check-options
+def _check_options(workers: int | None, executor: str, slurm: Mapping[str, Any] | None) -> None:
+    if workers is not None and workers < 1:
+        raise InputError(f"The number of workers must be 1 or more, not {workers}.")
+    executors = ("local", "slurm")
+    if executor not in executors:
+        raise InputError(f"There is no executor {executor!r}. {near_miss(executor, executors)}")
+    if slurm and executor != "slurm":
+        raise InputError("Slurm options need --executor slurm.")
+    if executor == "slurm" and not shutil.which("sbatch"):
+        raise InputError(
+            "There is no `sbatch` here. Submit from a Slurm login node, or run locally."
+        )
+
 # %% ../../nbs/10_grids/30_grid.ipynb #run-grid
 def run_grid(
     grid: Grid,
@@ -146,7 +144,12 @@ def run_grid(
     overwrite: bool = False,
     slurm: Mapping[str, Any] | None = None,
 ) -> list[Cell]:
-    """Run the cells that `out` lacks. `slurm` holds submitit's options, such as `partition`."""
+    """Run the cells that the folder `out` lacks, and return all the grid's cells in order.
+
+    A cell that fails comes back with its `error`, and raises nothing. `workers` is how many run at
+    once. `executor` is "local" or "slurm", and `slurm` holds submitit's options, such as
+    `partition`. `overwrite` allows a grid that leaves out finished cells; none is deleted.
+    """
     _check_options(workers, executor, slurm)
     options = slurm_options({"array_parallelism": workers or 256, **(slurm or {})})
     out = Path(out).absolute()

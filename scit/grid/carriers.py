@@ -26,47 +26,50 @@ _VERDICTS += ["tried", "kept", "call"]
 
 
 def _verdict(entry: Entry) -> dict[str, Any]:
-    cell, about = entry.cell, entry.about
-    folder = "cells" / entry.folder.relative_to(cell.folder.parent)
-    line = {"status": cell.status, "error": cell.error, "call": entry.call}
-    line |= {"checkpoint_hash": about.get("model", {}).get("checkpoint_hash")}
-    line |= {"folder": folder.as_posix(), "chance": about.get("chance")}
-    line |= {name: about.get("selection", {}).get(name) for name in ("tried", "kept")}
+    """An entry's line in the table `verdicts`."""
+    cell = entry.cell
+    selection = entry.about.get("selection", {})
+    line = {
+        "status": cell.status,
+        "error": cell.error,
+        "call": entry.call,
+        "checkpoint_hash": entry.about.get("model", {}).get("checkpoint_hash"),
+        "folder": ("cells" / entry.folder.relative_to(cell.folder.parent)).as_posix(),
+        "chance": entry.about.get("chance"),
+        "tried": selection.get("tried"),
+        "kept": selection.get("kept"),
+    }
     if entry.digest is None:
         return line
     verdict = entry.digest.judge()
-    known = {"competence": verdict.competence, "n": entry.digest.rates[CLEAN]["n"]}
+    line |= {"competence": verdict.competence, "n": entry.digest.rates[CLEAN]["n"]}
     if verdict.wanted:
-        return line | known | {"status": NEEDS_RERUN, "lacks": "; ".join(map(str, verdict.wanted))}
-    return line | known | {name: getattr(verdict, name) for name in _FIELDS}
+        return line | {"status": NEEDS_RERUN, "lacks": "; ".join(map(str, verdict.wanted))}
+    return line | {name: getattr(verdict, name) for name in _FIELDS}
 
 # %% ../../nbs/10_grids/34_carrier_tables.ipynb #ledger
 _LEDGER = ["n", "gate", "carrier", "oracle_active", "oracle_other", "corrupt_active"]
 _LEDGER += ["corrupt_other", "logp_drop", "decoded_active", "decoded_other", "necessity", "call"]
 
 
-def _ledger(result: Digest) -> dict[str, Any]:
-    verdict = result.judge()
-    line = {
-        "n": result.rates[CLEAN]["n"],
-        "gate": verdict.competence,
-        "call": call_of(verdict),
-    }
+def _ledger(digest: Digest) -> dict[str, Any]:
+    """A verdict's line in the ledger."""
+    verdict = digest.judge()
+    line = {"n": digest.rates[CLEAN]["n"], "gate": verdict.competence, "call": call_of(verdict)}
     if verdict.wanted or verdict.segment is None:
         return line
-    latent, prompt = Patch(), Patch(segment="prompt")
-    active, other = (latent, prompt) if verdict.segment == "latent" else (prompt, latent)
-    active = replace(active, hidden=bool(verdict.needs_hidden))
-    for side, patch in {"other": other, "active": active}.items():
-        moved = result.rate(patch) or {}
-        hit = result.rate(replace(patch, source="corruption")) or {}
-        line |= {
-            f"oracle_{side}": moved.get("target_win"),
-            f"corrupt_{side}": hit.get("target_win"),
-        }
-        line |= {f"decoded_{side}": moved.get("decoded_win")}
-    named = {"carrier": str(active), "necessity": verdict.necessity}
-    return line | named | {"logp_drop": hit.get("recipient_drop")}
+    in_latents = verdict.segment == "latent"
+    active = Patch(segment="latent" if in_latents else "prompt", hidden=bool(verdict.needs_hidden))
+    other = Patch(segment="prompt" if in_latents else "latent")
+    for side, patch in {"active": active, "other": other}.items():
+        swapped = digest.rate(patch) or {}
+        corrupted = digest.rate(replace(patch, source="corruption")) or {}
+        line[f"oracle_{side}"] = swapped.get("target_win")
+        line[f"decoded_{side}"] = swapped.get("decoded_win")
+        line[f"corrupt_{side}"] = corrupted.get("target_win")
+        if side == "active":
+            line["logp_drop"] = corrupted.get("recipient_drop")
+    return line | {"carrier": str(active), "necessity": verdict.necessity}
 
 # %% ../../nbs/10_grids/34_carrier_tables.ipynb #families
 _RATES = ["measure", "n", "target_win", "low", "high", "own_win", "margin", "recipient_drop"]
@@ -77,42 +80,59 @@ _FAMILIES = ("localization", "controls", "corruption")
 def _family(entry: Entry, family: str) -> list[dict[str, Any]]:
     if entry.digest is None:
         return [{"call": entry.cell.status}]
-    call, lines = call_of(entry.digest.judge()), entry.digest.family(family)
+    call = call_of(entry.digest.judge())
+    lines = entry.digest.family(family)
     rows = [{**line, "call": call, "key": Measure(patch).key} for patch, line in lines.items()]
     return rows or [{"call": call}]
 
 # %% ../../nbs/10_grids/34_carrier_tables.ipynb #pooled
+def pool_cells(table: pd.DataFrame, axes: pd.DataFrame, by: list[str], rate: str) -> pd.DataFrame:
+    """Pool the column `rate` over the axis `seed`, for each value of the columns `by`.
+
+    The index of `table` holds the place of each row's cell in `axes`.
+    """
+    others = axes.drop(columns="seed")
+    places = pd.Series(axes.index)
+    everything = pd.Series(0, axes.index)  # so that there is a group even with no other axis
+    settings = places.groupby([everything, *(others[name] for name in others)], dropna=False)
+    first_of_setting = settings.transform("first")
+    grouped = table.assign(_cell=first_of_setting[table.index].array)
+    pooled = pool_seeds(grouped, ["_cell", *by], rate)
+    return with_axes(others, pooled.set_index("_cell"))
+
+
 def _pooled(tables: Mapping[str, pd.DataFrame], axes: pd.DataFrame) -> pd.DataFrame:
     lines = pd.concat([tables[family] for family in _FAMILIES]).dropna(subset="measure")
-    lines = lines[~pd.MultiIndex.from_arrays([lines.index, lines["key"]]).duplicated()]
-    pooled = pool_cells(lines.sort_index(kind="stable"), axes, ["measure", "key"], "target_win")
-    return pooled.drop(columns="key")
-
-
-def pool_cells(table: pd.DataFrame, axes: pd.DataFrame, by: list[str], rate: str) -> pd.DataFrame:
-    """Pool a table, indexed by cell, over the axis `seed`."""
-    rest = axes.drop(columns="seed").assign(_all=0)
-    alike = pd.Series(axes.index).groupby([rest[name] for name in rest], dropna=False)
-    leader = alike.transform("first")
-    pooled = pool_seeds(table.assign(_cell=leader[table.index].array), ["_cell", *by], rate)
-    return with_axes(rest.drop(columns="_all"), pooled.set_index("_cell"))
+    repeated = pd.MultiIndex.from_arrays([lines.index, lines["key"]]).duplicated()  # as baselines
+    lines = lines[~repeated].sort_index(kind="stable")
+    return pool_cells(lines, axes, ["measure", "key"], "target_win").drop(columns="key")
 
 # %% ../../nbs/10_grids/34_carrier_tables.ipynb #tables
 def carrier_tables(entries: Sequence[Entry]) -> dict[str, pd.DataFrame]:
     """The tables of this chapter that these entries can fill. There is always `verdicts`."""
     axes = axis_table([entry.axes for entry in entries])
-    tables = {"verdicts": placed(list(enumerate(map(_verdict, entries))), _VERDICTS)}
+    verdicts = placed(list(enumerate(map(_verdict, entries))), _VERDICTS)
+    tables = {"verdicts": with_axes(axes, verdicts)}
     digests = {place: entry.digest for place, entry in enumerate(entries) if entry.digest}
     if not digests:
-        return {"verdicts": with_axes(axes, tables["verdicts"])}
+        return tables
+
     listed = with_absent(entries, digests)
-    ledger = [(i, _ledger(e.digest) if e.digest else {"call": e.cell.status}) for i, e in listed]
-    tables["ledger"] = placed(ledger, _LEDGER)
+    ledger = []
+    for place, entry in listed:
+        line = _ledger(entry.digest) if entry.digest else {"call": entry.cell.status}
+        ledger.append((place, line))
+    tables["ledger"] = with_axes(axes, placed(ledger, _LEDGER))
+
+    families = {}
     for name in _FAMILIES:
-        tables[name] = placed([(i, line) for i, e in listed for line in _family(e, name)], _RATES)
-    pooled = {"pooled_seeds": _pooled(tables, axes)} if "seed" in axes else {}
+        lines = [(place, line) for place, entry in listed for line in _family(entry, name)]
+        families[name] = placed(lines, _RATES)
+        tables[name] = with_axes(axes, families[name].drop(columns="key"))
+    if "seed" in axes:
+        tables["pooled_seeds"] = _pooled(families, axes)
+
     audits = run_audits(digests.values())
-    staged = audits["staged_agreement"].set_index("result")
-    audits["staged_agreement"] = with_axes(axes, staged.rename(dict(enumerate(digests))))
-    named = {name: table.drop(columns="key", errors="ignore") for name, table in tables.items()}
-    return {name: with_axes(axes, table) for name, table in named.items()} | pooled | audits
+    staged = audits["staged_agreement"].set_index("result").rename(dict(enumerate(digests)))
+    audits["staged_agreement"] = with_axes(axes, staged)
+    return tables | audits

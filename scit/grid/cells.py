@@ -24,7 +24,9 @@ from ..basics import InputError, replacing, settle, write_text
 
 # %% ../../nbs/10_grids/15_cells.ipynb #cell
 FORMAT = 1
-MANIFEST, RECORD, EXECUTED = "cells.json", "cell.json", "notebook.ipynb"
+MANIFEST = "cells.json"
+RECORD = "cell.json"
+EXECUTED = "notebook.ipynb"
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,10 @@ print("\\n" + json.dumps(names["found"]))
 
 
 def as_a_kernel(script: str, text: str, what: str, folder: Path, imports: str) -> Any:
-    """Run `script` on `text` in a new Python, in `folder` and with `imports` as its path."""
+    """Run `script` on `text` in a new Python, in `folder` and with `imports` as its path.
+
+    `what` names the thing that is tried, for the message if it fails.
+    """
     done = subprocess.run(
         [sys.executable, "-c", _AROUND, script, text],
         cwd=folder,
@@ -43,7 +46,7 @@ def as_a_kernel(script: str, text: str, what: str, folder: Path, imports: str) -
     )
     if done.returncode:
         reason = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
-        raise InputError(f"The {what} {text} fails: {reason}")
+        raise InputError(f"{what} fails: {reason}")
     return json.loads(done.stdout.splitlines()[-1])
 
 # %% ../../nbs/10_grids/17_checks.ipynb #simple
@@ -84,7 +87,8 @@ def _model(given: Values) -> None:
     from scit.locations import full_name, local_path, names_function, releases
     from scit.models import check_steps
 
-    name, folder = given["model"], local_path(given["model"])
+    name = given["model"]
+    folder = local_path(name)
     check_steps(given.get("steps") or 0)
     check_latent(given.get("latent"), None)
     ours = folder is not None and (folder / "scit.json").is_file()
@@ -97,12 +101,29 @@ def _model(given: Values) -> None:
             _fits(load(folder, device="cpu", **options), given)
 
 # %% ../../nbs/10_grids/17_checks.ipynb #fits
+def _reads_some(model: Any, prompts: Iterable[str]) -> None:
+    """Raise the model's own error if it can read none of these."""
+    errors = []
+    for prompt in prompts:
+        try:
+            model.prompt_ids(prompt)
+            return
+        except InputError as error:
+            errors.append(error)
+    raise errors[0]
+
+
 def _fits(model: Any, given: Values) -> None:
+    from scit.pair_files import read_pairs, read_questions
     from scit.pairs.support import resolve_tasks
     from scit.patching import Patch, check_patch
 
     task = given.get("task")
-    if task and ":" not in task and not (given.get("pairs") or given.get("problems")):
+    if given.get("pairs"):
+        _reads_some(model, (pair.recipient for pair in read_pairs(given["pairs"])))
+    elif given.get("problems"):
+        _reads_some(model, (problem.prompt for problem in read_questions(given["problems"])))
+    elif task and ":" not in task:
         for one in resolve_tasks(task, model):
             model.prompt_ids(one.sample(Random(0)).prompt)
     if isinstance(given.get("layers"), list):
@@ -127,7 +148,16 @@ def cell_recipe(recipe: str | None, changes: Values, **given: Any) -> Recipe:
 
 # %% ../../nbs/10_grids/17_checks.ipynb #training
 _RECIPE_KEYS = ("updates", "keep_every", "steps", "objective", "losses", "tasks", "data")
-_LOSS = "from scit.training.own_losses import own_losses; own_losses({text: 1})"
+_TRY_RECIPE = """
+from scit.training.own_losses import own_losses
+from scit.training.recipes import Recipe
+from scit.training.updates import start_run, try_own_terms
+recipe = Recipe.model_validate_json(text)
+if recipe.init or recipe.backbone:
+    own_losses(recipe.losses)
+else:
+    try_own_terms(start_run(recipe, "cpu"))
+"""
 
 
 def _training(given: Values) -> None:
@@ -141,8 +171,6 @@ def _training(given: Values) -> None:
         raise InputError("Give task or problems, not both.")
     if given.get("mechanism") and given.get("pairs"):
         raise InputError("`mechanism` traces a task or a file of problems. Leave `pairs` out.")
-    for spec in recipe.losses:
-        as_a_kernel(_LOSS, spec, "loss", Path.cwd(), given["imports"])
     own_task = any(isinstance(task, str) and ":" in task for task in recipe.task_list())
     if not (recipe.init or recipe.backbone or own_task):
         import torch
@@ -151,7 +179,12 @@ def _training(given: Values) -> None:
 
         with torch.random.fork_rng([]):
             data = training_data(recipe)
-            check_recipe(recipe, starting_model(recipe, data), data)
+            model = starting_model(recipe, data)
+        check_recipe(recipe, model, data)
+        _fits(model, given)
+    if recipe.losses:
+        text = recipe.model_dump_json()
+        as_a_kernel(_TRY_RECIPE, text, "The recipe", Path.cwd(), given["imports"])
 
 # %% ../../nbs/10_grids/17_checks.ipynb #all
 _CHECKS: dict[Callable[[Values], None], tuple[str, ...]] = {

@@ -28,22 +28,31 @@ class Answer:
     """What is kept of one result."""
 
     folder: Path
-    about: Mapping[str, Any]
+    about: Mapping[str, Any]  # its provenance
     headline: str
     terms: Mapping[str, str]
-    line: Mapping[str, Any]
+    line: Mapping[str, Any]  # its row in a table
     rates: Sequence[Mapping[str, Any]]
-    digest: Digest | None
+    digest: Digest | None  # for a verdict, the counts from which it can be judged again
 
 
 def _answers(result: Result, folder: Path) -> dict[str, Answer]:
-    rates = [
-        {"measure": name, "n": rate.n, "value": rate.value, "low": rate.low, "high": rate.high}
-        for name, rate in ({} if result.parts() else result.rates()).items()
-    ]
-    words = result.summary()
-    kept = (words.headline, words.terms, result.line(), rates, result.digest())
-    answers = {result.kind: Answer(folder, result.about, *kept)}
+    """The answers of a result and of its parts, by kind."""
+    own_rates = {} if result.parts() else result.rates()  # Those of a whole are its parts'.
+    summary = result.summary()
+    answer = Answer(
+        folder=folder,
+        about=result.about,
+        headline=summary.headline,
+        terms=summary.terms,
+        line=result.line(),
+        rates=[
+            {"measure": name, "n": rate.n, "value": rate.value, "low": rate.low, "high": rate.high}
+            for name, rate in own_rates.items()
+        ],
+        digest=result.digest(),
+    )
+    answers = {result.kind: answer}
     for name, part in result.answers().items():
         answers |= _answers(part, folder / name)
     return answers
@@ -118,7 +127,10 @@ def _axes_of(cell: Cell, folder: Path) -> dict[str, Any]:
             own[name] = int(value) if value.isascii() and value.isdigit() else value
         else:
             own["result"] = f"{own['result']}/{step}" if "result" in own else step
-    return cell.axes | {f"saved_{k}" if k in cell.axes else k: value for k, value in own.items()}
+    axes = dict(cell.axes)
+    for name, value in own.items():
+        axes[f"saved_{name}" if name in cell.axes else name] = value
+    return axes
 
 # %% ../../nbs/10_grids/33_entries.ipynb #read
 def _read_entry(cell: Cell, folder: Path, thresholds: Changes) -> Entry:
@@ -160,9 +172,11 @@ def axis_table(places: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
 # %% ../../nbs/10_grids/33_entries.ipynb #with-axes
 def with_axes(axes: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:
     """`table`, whose index holds the place of each row's entry, with the axes in front."""
-    front, table = axes.take(table.index).reset_index(drop=True), table.reset_index(drop=True)
+    front = axes.take(table.index).reset_index(drop=True)
+    table = table.reset_index(drop=True)
     for name in front.columns.intersection(table.columns):
-        if (table[name].isna() | (table[name].astype(str) == front[name].astype(str))).all():
+        says_the_same = table[name].astype(str) == front[name].astype(str)
+        if (says_the_same | table[name].isna()).all():
             table = table.drop(columns=name)
         else:
             table = table.rename(columns={name: f"{name}_result"})

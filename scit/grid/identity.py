@@ -67,9 +67,9 @@ def current(watched: str) -> Any:
     """A path's stamp now, or the commit of a Hub id that is marked with `HUB`."""
     from scit.locations import fingerprint
 
-    return (
-        fingerprint(watched.removeprefix(HUB)) if watched.startswith(HUB) else stamp(Path(watched))
-    )
+    if watched.startswith(HUB):
+        return fingerprint(watched.removeprefix(HUB))
+    return stamp(Path(watched))
 
 # %% ../../nbs/10_grids/20_identity.ipynb #input
 @dataclass(frozen=True)
@@ -118,7 +118,8 @@ class _Finder:
 
 # %% ../../nbs/10_grids/20_identity.ipynb #paths
 def _path(finder: _Finder, text: str) -> Input:
-    if (path := find_path(text, finder.folder)) is None:
+    path = find_path(text, finder.folder)
+    if path is None:
         places = " or in ".join(dict.fromkeys(map(str, [finder.folder, Path.cwd()])))
         raise InputError(f"There is no file or folder {text!r} in {places}.")
     return finder.local(text, path)
@@ -146,7 +147,8 @@ def _model(finder: _Finder, text: str) -> Input:
 
     path = find_path(text, finder.folder) or locations.local_path(text)
     if path is None and locations.names_function(text):
-        return Input(text, as_a_kernel(_MODEL_HASH, text, "model", finder.folder, finder.imports))
+        what = f"The model {text}"
+        return Input(text, as_a_kernel(_MODEL_HASH, text, what, finder.folder, finder.imports))
     if path is None:
         pinned = locations.pinned(text)
         return Input(pinned, locations.fingerprint(pinned))
@@ -169,7 +171,7 @@ def _task(finder: _Finder, text: str) -> Input:
     if ":" not in text:
         resolve_tasks(text)
         return Input(text)
-    sources = as_a_kernel(_TASK_SOURCES, text, "task", finder.folder, finder.imports)
+    sources = as_a_kernel(_TASK_SOURCES, text, f"The task {text}", finder.folder, finder.imports)
     return _combine(text, [], [_path(finder, source) for source in sources])
 
 # %% ../../nbs/10_grids/20_identity.ipynb #combine
@@ -248,23 +250,30 @@ def _substitute(value: Any, inputs: dict[str, Input]) -> Any:
     return inputs[value].text if isinstance(value, str) else value
 
 # %% ../../nbs/10_grids/20_identity.ipynb #resolve
-def _resolve(
-    given: dict[str, Any], notebook: Notebook, finder: _Finder
-) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """The values to inject, the fingerprints by parameter and text, and the stamps."""
-    injected, fingerprints, stamps = {}, {}, {}
+@dataclass
+class _Resolved:
+    """A cell's parameters, once their inputs have been found."""
+
+    injected: dict[str, Any] = field(default_factory=dict)
+    fingerprints: dict[str, dict[str, str]] = field(default_factory=dict)  # by parameter and text
+    stamps: dict[str, Any] = field(default_factory=dict)
+
+
+def _resolve(given: dict[str, Any], notebook: Notebook, finder: _Finder) -> _Resolved:
+    resolved = _Resolved()
     for name, value in (notebook.defaults | given).items():
         role = notebook.parameters[name].role
         if role == "task" and isinstance(value, dict):
             raise InputError(f"Write `{name}` as one text, such as 'balls[option=value]'.")
         inputs = {text: finder.find(role, text) for text in leaves(value) if isinstance(text, str)}
-        if (passed := _substitute(value, inputs)) != value or name in given:
-            injected[name] = passed
-        if named := {text: one.fingerprint for text, one in inputs.items() if one.fingerprint}:
-            fingerprints[name] = named
-        for one in inputs.values():
-            stamps.update(one.stamps)
-    return injected, fingerprints, stamps
+        passed = _substitute(value, inputs)
+        if passed != value or name in given:
+            resolved.injected[name] = passed
+        for text, found in inputs.items():
+            resolved.stamps |= found.stamps
+            if found.fingerprint:
+                resolved.fingerprints.setdefault(name, {})[text] = found.fingerprint
+    return resolved
 
 # %% ../../nbs/10_grids/20_identity.ipynb #current-cell
 def _current_cell(cell: Cell, stored: dict[str, Path], hash_now: Callable[[str], Any]) -> Cell:
@@ -290,20 +299,30 @@ def locate(checked: Plan, out: Path) -> Plan:
 # %% ../../nbs/10_grids/20_identity.ipynb #prepare
 def prepare(grid: Grid, out: Path) -> Plan:
     """Check `grid` and identify its cells. Nothing runs and nothing is written."""
-    folder, out = Path(grid.folder).absolute(), out.absolute()
+    if sys.platform == "win32":  # Workers need Unix's sessions, signals and socket files.
+        raise InputError("Grids need Linux or macOS. On Windows, run them in WSL.")
+    folder = Path(grid.folder).absolute()
+    out = out.absolute()
     notebook = read_notebook(find_notebook(grid.notebook, folder))
-    points, code = expand(grid, notebook), _digest(notebook.code)
+    combinations = expand(grid, notebook)
+    code = _digest(notebook.code)
     places = [*filter(None, sys.path), str(folder), str(notebook.path.parent), "."]
     imports = os.pathsep.join(dict.fromkeys(map(os.path.abspath, places)))
     finder = _Finder(folder, imports, library_fingerprint(), known=read_manifest(out)[1])
     jobs = []
-    for axes, given in points:
-        injected, inputs, stamps = _resolve(given, notebook, finder)
-        parameters = notebook.defaults | given
-        identity = _digest(finder.library, code, parameters, inputs)[:16]
-        place = out / "cells" / folder_name(axes, identity)
-        cell = Cell(notebook.path.stem, axes, parameters, inputs, identity, place)
-        jobs.append(Job(cell, injected, stamps))
+    for one in combinations:
+        resolved = _resolve(one.parameters, notebook, finder)
+        parameters = notebook.defaults | one.parameters
+        identity = _digest(finder.library, code, parameters, resolved.fingerprints)[:16]
+        cell = Cell(
+            notebook=notebook.path.stem,
+            axes=one.axes,
+            parameters=parameters,
+            inputs=resolved.fingerprints,
+            identity=identity,
+            folder=out / "cells" / folder_name(one.axes, identity),
+        )
+        jobs.append(Job(cell, resolved.injected, resolved.stamps))
     checked = Plan(
         source=notebook.text,
         takes_out="out" in notebook.parameters,

@@ -47,7 +47,7 @@ def accuracies(engine: Engine, pairs: Sequence[Pair]) -> pd.DataFrame:
     columns = ["prompt", "n", "rate", "low", "high", "unparseable", "rate_kind", "evidence"]
     return pd.concat(tables, ignore_index=True)[columns]
 
-# %% ../../nbs/10_grids/50_lab.ipynb #passes
+
 def passes(table: pd.DataFrame, chance: float = 0.25) -> bool:
     """Whether both accuracies pass the verdict's gate, where a guess wins at this rate."""
     limits = at_chance(Thresholds(), chance)
@@ -65,9 +65,8 @@ def region(
             f"This model has no layer group {layers!r}. Give a list, or one of {[*groups]}."
         )
     chosen = groups[layers] if isinstance(layers, str) else tuple(layers)
-    return Patch(
-        None, segment, component, None if chosen == groups["all"] else chosen, hidden=hidden
-    )
+    within = None if chosen == groups["all"] else chosen
+    return Patch(segment=segment, component=component, layers=within, hidden=hidden)
 
 # %% ../../nbs/10_grids/50_lab.ipynb #draw
 def _draw(
@@ -104,13 +103,18 @@ class Lab:
         problems: str | None = None,
         solved: bool = False,
     ) -> None:
-        self.engine, self.seed, self.out = as_engine(model), seed, out
+        self.engine = as_engine(model)
+        self.seed = seed
+        self.out = out
         self.sample = _draw(self.engine, task, pairs, problems, n, seed, solved)
-        self.task, self.pairs = None if pairs or problems else task, self.sample.pairs
-        self.gate, self.tables = accuracies(self.engine, self.pairs), dict[str, pd.DataFrame]()
-        self.competent = (
-            self.sample.competent if solved else passes(self.gate, chance_of(self.pairs))
-        )
+        self.task = None if pairs or problems else task
+        self.pairs = self.sample.pairs
+        self.gate = accuracies(self.engine, self.pairs)
+        self.tables: dict[str, pd.DataFrame] = {}
+        if solved:
+            self.competent = self.sample.competent
+        else:
+            self.competent = passes(self.gate, chance_of(self.pairs))
         self.keep("gate", self.gate.assign(**_before_selection(self.sample)))
         if out:
             about = self.sample.sample.provenance("verdict", {"solved": solved})
@@ -176,11 +180,13 @@ def keep_table(table: pd.DataFrame, name: str, out: str | Path) -> None:
 
 # %% ../../nbs/10_grids/50_lab.ipynb #summary
 def _summary(lab: Lab) -> str:
-    first, (recipient, oracle) = lab.pairs[0], lab.gate["rate"]
+    first = lab.pairs[0]
+    recipient, oracle = lab.gate["rate"]
     outcome = "passed" if lab.competent else "FAILED, so nothing below should be interpreted"
     planted = lab.engine.model.settings.get("planted")
     accuracy = f"Greedy accuracy: recipient {recipient:.2f}, oracle {oracle:.2f}."
-    if seen := lab.sample.selection:
+    seen = lab.sample.selection
+    if seen:
         accuracy = (
             f"These are those it solves, of {seen['tried']} tried. Its accuracy before that "
             f"selection is {seen['accuracy']:.2f}, and a blind guess gets {seen['guess']:.2f}."
@@ -203,10 +209,8 @@ def trace_checkpoints(checkpoints: dict[int, Path], pairs: Sequence[Pair]) -> pd
     tables = []
     for update, path in sorted(checkpoints.items()):
         engine = Engine(load(path))
-        decoded, scored = (
-            [({"update": update, "curve": name}, patch) for name, patch in some.items()]
-            for some in (written, patches)
-        )
+        decoded = [({"update": update, "curve": name}, patch) for name, patch in written.items()]
+        scored = [({"update": update, "curve": name}, patch) for name, patch in patches.items()]
         tables.append(measure(engine, pairs, decoded, Engine.decode, summarise_replies))
         tables.append(measure(engine, pairs, scored))
     return pd.concat(tables, ignore_index=True)

@@ -126,7 +126,8 @@ def _assignments(source: str) -> Iterator[tuple[str, ast.expr | None, ast.expr |
 def near_miss(name: object, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the likeliest one meant, or all of them."""
     known = list(known)
-    if close := difflib.get_close_matches(str(name).lower(), known, n=1):
+    close = difflib.get_close_matches(str(name).lower(), known, n=1)
+    if close:
         return f"Did you mean `{close[0]}`?"
     return f"Choose from: {', '.join(known) or '(none)'}."
 
@@ -167,7 +168,8 @@ def find_path(text: str, folder: Path) -> Path | None:
     """The file or folder that `text` names, looking in `folder` first."""
     with suppress(OSError, ValueError, RuntimeError):  # Not every text can be a path.
         for base in (folder, Path.cwd()):
-            if text and (path := base / Path(text).expanduser()).exists():
+            path = base / Path(text).expanduser()
+            if text and path.exists():
                 return path
     return None
 
@@ -175,7 +177,8 @@ def find_path(text: str, folder: Path) -> Path | None:
 def find_notebook(notebook: str | Path, folder: Path) -> Path:
     """The file of a bundled experiment, or of the user's own notebook."""
     if str(notebook).endswith(".ipynb"):
-        if path := find_path(str(notebook), folder):
+        path = find_path(str(notebook), folder)
+        if path:
             return path
         raise InputError(f"There is no notebook {str(notebook)!r} in {folder}.")
     bundled = sorted(Path(str(files("scit.experiments"))).glob("*.ipynb"))
@@ -215,7 +218,8 @@ def read_notebook(path: Path) -> Notebook:
     except SyntaxError as error:
         raise InputError(f"The parameters cell of {path} is not Python: {error}") from error
     uses_scit = any(re.search(r"(?m)^\s*(from|import) scit\b", source) for *_, source in code)
-    parameters, defaults = {}, {}
+    parameters = {}
+    defaults = {}
     for name, annotation, value in assignments:
         with suppress(ValueError, TypeError):  # A computed default stays unknown.
             defaults[name] = json.loads(json.dumps(ast.literal_eval(value or "...")))

@@ -11,10 +11,11 @@ import base64
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from pkgutil import resolve_name
+from textwrap import shorten
 from typing import Any
 
 import nh3
@@ -23,6 +24,7 @@ from markdown_it import MarkdownIt
 
 from ..audits import AUDITS
 from ..carrier_map import MAX_MAP_ROWS, plot_carrier_map
+from .curves import milestones_in_words
 from .entries import Entry, cell_name, placed
 from .tables import CAPTIONS
 from ..questions.verdicts import ENDS, LINE, NEEDS_RERUN, SPLIT
@@ -43,54 +45,89 @@ def _count(count: int, entries: Sequence[Entry]) -> str:
 
 
 def _headline(entries: Sequence[Entry]) -> str:
-    total, answers = _count(len(entries), entries), [e.answer for e in entries if e.answer]
+    total = _count(len(entries), entries)
+    answers = [entry.answer for entry in entries if entry.answer]
     if not answers:
         done = sum(entry.cell.status == "done" for entry in entries)
         return f"{done} of {total} of {entries[0].cell.notebook} ran"
-    carriers = Counter(answer.line["segment"] for answer in answers if answer.digest)
-    del carriers[None]
+
+    segments = [answer.line["segment"] for answer in answers if answer.digest]
+    carriers = Counter(filter(None, segments)).most_common()
     if carriers:
-        (segment, count), *rest = carriers.most_common()
-        more = "".join(f", and the {other} cache in {n}" for other, n in rest)
+        segment, count = carriers[0]
+        more = "".join(f", and the {other} cache in {n}" for other, n in carriers[1:])
         return f"The {segment} cache carries the answer in {count} of {total}{more}"
+
     if len({answer.headline for answer in answers}) == 1:
         return f"{answers[0].headline} ({len(answers)} of {total})"
-    (call, count), *rest = Counter(answer.line["call"] for answer in answers).most_common()
-    others = [f"{other} in {n}" for other, n in rest[:2]] + (["..."] if rest[2:] else [])
-    return "; ".join([f"{call[0].upper()}{call[1:]}, in {count} of {total}", *others])
-
-# %% ../../nbs/10_grids/44_grid_report.ipynb #tally
-def _tally(calls: Iterable[str]) -> str:
-    counts = Counter(calls).most_common()
-    if counts[0][1] == 1 and len(counts) == 1:
-        return counts[0][0]
-    listed = [f"{call} ({count})" for call, count in counts[:4]]
-    return "; ".join([*listed, "..."] if counts[4:] else listed)
+    calls = Counter(answer.line["call"] for answer in answers).most_common()
+    call, count = calls[0]
+    parts = [f"{call[0].upper()}{call[1:]}, in {count} of {total}"]
+    parts += [f"{other} in {n}" for other, n in calls[1:3]]
+    if len(calls) > 3:
+        parts.append("...")
+    return "; ".join(parts)
 
 # %% ../../nbs/10_grids/44_grid_report.ipynb #by-axis
+def _tally(calls: Sequence[str]) -> str:
+    """The four commonest calls, with their counts."""
+    if len(calls) == 1:
+        return calls[0]
+    counts = Counter(calls).most_common()
+    listed = [f"{call} ({count})" for call, count in counts[:4]]
+    return "; ".join([*listed, "..."] if len(counts) > 4 else listed)
+
+
+def _calls_by_value(entries: Sequence[Entry]) -> dict[str, dict[str, list[str]]]:
+    """For each axis that varied, the calls at each of its values."""
+    axes: dict[str, dict[str, list[str]]] = {}
+    for entry in entries:
+        for axis, value in entry.axes.items():
+            values = axes.setdefault(axis, {})
+            values.setdefault(cell_name({axis: value}), []).append(entry.call)
+    return {axis: values for axis, values in axes.items() if len(values) > 1}
+
+
 def _by_axis(entries: Sequence[Entry]) -> list[str]:
     answered = [entry for entry in entries if entry.kind]
-    splits: dict[str, dict[str, list[str]]] = {}
-    for entry in answered:
-        for axis, value in entry.axes.items():
-            splits.setdefault(axis, {}).setdefault(cell_name({axis: value}), []).append(entry.call)
-    varied = {axis: split for axis, split in splits.items() if len(split) > 1}
-    listable = {axis: split for axis, split in varied.items() if len(split) <= 8}
-    if not listable or len({entry.call for entry in answered}) < 2:
-        return [f"The calls: {_tally(entry.call for entry in answered)}."] if answered else []
+    if not answered:
+        return []
+    all_calls = [entry.call for entry in answered]
+    varied = _calls_by_value(answered)
+    listable = [axis for axis, values in varied.items() if len(values) <= 8]
+    if not listable or len(set(all_calls)) == 1:
+        return [f"The calls: {_tally(all_calls)}."]
 
     def predicted(axis: str) -> int:
-        return sum(max(Counter(calls).values()) for calls in listable[axis].values())
+        """How many calls one would get right, knowing only this axis."""
+        return sum(max(Counter(calls).values()) for calls in varied[axis].values())
 
     best = max(listable, key=predicted)
-    lines = [
-        f"{value} \N{RIGHTWARDS ARROW} {_tally(calls)}." for value, calls in listable[best].items()
-    ]
+    values = varied[best]
+    lines = [f"{value} \N{RIGHTWARDS ARROW} {_tally(calls)}." for value, calls in values.items()]
     others = " or ".join(axis for axis in varied if axis != best)
-    follows = predicted(best) == len(answered) > len(listable[best]) and others
-    return [f"The call follows the {best}, whatever the {others}:", *lines] if follows else lines
+    has_repeats = len(answered) > len(values)
+    if others and has_repeats and predicted(best) == len(answered):
+        return [f"The call follows the {best}, whatever the {others}:", *lines]
+    return lines
 
 # %% ../../nbs/10_grids/44_grid_report.ipynb #caveats
+def _planted(entry: Entry) -> str | None:
+    return entry.about.get("model", {}).get("planted")
+
+
+def _unlike(entries: Sequence[Entry]) -> Iterator[str]:
+    """What sets cells apart besides what was found in them: planted carriers, and their tasks."""
+    planted = [entry for entry in entries if _planted(entry)]
+    if planted:
+        models = dict.fromkeys(entry.about["model"]["name"] for entry in planted)
+        count = _count(len(planted), entries)
+        yield f"{count} used a model with a planted carrier: {shorten('; '.join(models), 200)}."
+    tasks = dict.fromkeys(task_name(entry.about) for entry in entries if entry.answer)
+    if len(tasks) > 1:
+        yield f"The tasks differ, and some may be harder: {shorten(', '.join(tasks), 200)}."
+
+
 def _caveats(entries: Sequence[Entry], changes: Mapping[str, Any]) -> Iterator[str]:
     states = Counter(entry.cell.status for entry in entries)
     undone = [f"{states[name]} {name}" for name in ("failed", "missing") if states[name]]
@@ -108,27 +145,28 @@ def _caveats(entries: Sequence[Entry], changes: Mapping[str, Any]) -> Iterator[s
             "A cell that needs a rerun lacks a stage that these thresholds call for. Run it with "
             "them as parameters."
         )
-    abouts = [entry.about for entry in entries if entry.answer]
-    counts = {
-        "ran only on pairs that the model solves": sum("selection" in one for one in abouts),
-        "had an experiment fail": sum(bool(one.get("failed")) for one in abouts),
-        "used a model with a planted carrier": sum(bool(a["model"].get("planted")) for a in abouts),
-    }
-    yield from (f"{_count(count, entries)} {what}." for what, count in counts.items() if count)
-    tasks = set(map(task_name, abouts))
-    if len(tasks) > 1:
-        yield f"The cells were asked {len(tasks)} different tasks, and some are harder than others."
+    selected = sum("selection" in entry.about for entry in entries)
+    if selected:
+        yield f"{_count(selected, entries)} ran only on pairs that the model solves."
+    incomplete = sum(bool(entry.about.get("failed")) for entry in entries)
+    if incomplete:
+        yield f"{_count(incomplete, entries)} had an experiment fail."
+    yield from _unlike(entries)
 
 # %% ../../nbs/10_grids/44_grid_report.ipynb #summary
 def grid_summary(entries: Sequence[Entry], changes: Mapping[str, Any]) -> Summary:
-    """What a grid found, in plain words."""
+    """What a grid found, in plain words. `changes` are thresholds that it is judged under anew."""
     kinds = dict.fromkeys(entry.kind for entry in entries if entry.kind)
     methods = [resolve_name(KINDS[kind].result).method for kind in kinds]
     answer = [Sentence(text) for text in [*methods, *_by_axis(entries)] if text]
-    answer = answer or [Sentence("The tables that the cells wrote are stacked below.", "tables")]
-    answer[-1] = answer[-1]._replace(topic=answer[-1].topic or "cells")
+    if answer:
+        answer[-1] = Sentence(answer[-1].text, "cells")
+    else:
+        answer = [Sentence("The tables that the cells wrote are stacked below.", "tables")]
+    terms: dict[str, str] = {}
+    for entry in entries:
+        terms |= entry.answer.terms if entry.answer else {}
     caveats = [Sentence(text) for text in _caveats(entries, changes)]
-    terms = {term: words for e in entries if e.answer for term, words in e.answer.terms.items()}
     return Summary(_headline(entries), answer, caveats=caveats, terms=terms)
 
 # %% ../../nbs/10_grids/44_grid_report.ipynb #for-page
@@ -160,8 +198,8 @@ def as_shown(table: pd.DataFrame, axes: Sequence[str]) -> pd.DataFrame:
     present = [axis for axis in axes if axis in table]
     if present:
         shown["cell"] = [cell_name(row) for row in table[present].to_dict("records")]
-    beside = [f"{name}{end}" for name in SPLIT for end in ("", "_written")]
-    first = [name for name in ("cell", "call", "measure", "n", *beside) if name in shown]
+    rates = [f"{name}{way}" for name in SPLIT for way in ("", "_written")]
+    first = [name for name in ("cell", "call", "measure", "n", *rates) if name in shown]
     others = [name for name in shown if name not in (*first, *_LEFT_OUT)]
     filled = [name for name in (*first, *others) if shown[name].map(as_text).ne("").any()]
     return shown[filled or first].rename(columns=_HEADERS)
@@ -169,92 +207,124 @@ def as_shown(table: pd.DataFrame, axes: Sequence[str]) -> pd.DataFrame:
 
 def page_table(name: str, table: pd.DataFrame, entries: Sequence[Entry]) -> pd.DataFrame:
     """Any table of a grid as people get it. One that cells wrote keeps its columns."""
-    axes = list(dict.fromkeys(axis for entry in entries for axis in entry.axes))
-    return as_shown(table, axes) if name in CAPTIONS and name not in AUDITS else table
+    if name == "milestones" and "holds_a_value" in table:
+        return milestones_in_words(entries)
+    if name not in CAPTIONS or name in AUDITS:
+        return table
+    axes = dict.fromkeys(axis for entry in entries for axis in entry.axes)
+    return as_shown(table, list(axes))
 
 # %% ../../nbs/10_grids/44_grid_report.ipynb #map
-_MEANS = [name for name in LINE if name not in ("n", "call", "segment", *ENDS)]
+def _pooled_lines(table: pd.DataFrame) -> pd.DataFrame:
+    """One line for each cell's name and call, over the seeds that share them."""
+    groups = table.groupby(["cell", "call"], sort=False)
+    ends = {name: "min" if name.endswith("low") else "max" for name in ENDS}
+    pooled = groups.agg({"segment": "first"} | ends)
+
+    def total(values: pd.Series) -> pd.Series:
+        return values.groupby([table["cell"], table["call"]]).sum(min_count=1)
+
+    pooled["n"] = total(table["n"])
+    for name in LINE:
+        if name not in ("n", "call", "segment", *ENDS):
+            counts = table["n"].where(table[name].notna())
+            pooled[name] = total(table[name] * counts) / total(counts)
+    names = [f"{cell} ({n} seeds)" if n > 1 else cell for (cell, _), n in groups.size().items()]
+    return pooled.reset_index().assign(cell=names)[["cell", *LINE]]
 
 
 def _map_lines(entries: Sequence[Entry]) -> pd.DataFrame:
-    lines, pool = [], len(entries) > MAX_MAP_ROWS
+    too_many = len(entries) > MAX_MAP_ROWS
+    lines = []
     for entry in entries:
-        axes = {k: v for k, v in entry.axes.items() if not (pool and k == "seed")}
-        judged = [answer.line for answer in entry.answers.values() if answer.digest]
-        line = judged[0] if judged else {"call": entry.call}
+        axes = dict(entry.axes)
+        if too_many:
+            axes.pop("seed", None)
+        verdicts = [answer.line for answer in entry.answers.values() if answer.digest]
+        line = verdicts[0] if verdicts else {"call": entry.call}
         lines.append({"cell": cell_name(axes) or entry.cell.notebook, **line})
     table = pd.DataFrame(lines).reindex(columns=["cell", *LINE])
-    if not pool:
-        return table
-    by = [table["cell"], table["call"]]
-    ends = {name: "min" if name.endswith("low") else "max" for name in ENDS}
-    pooled = table.groupby(["cell", "call"], sort=False).agg({"segment": "first"} | ends)
-    pooled["n"] = table["n"].groupby(by).sum(min_count=1)
-    for name in _MEANS:
-        counts = table["n"].where(table[name].notna())
-        pooled[name] = (table[name] * counts).groupby(by).sum() / counts.groupby(by).sum(
-            min_count=1
-        )
-    seeds = table.groupby(["cell", "call"], sort=False).size()
-    names = [f"{cell} ({n} seeds)" if n > 1 else cell for (cell, _), n in seeds.items()]
-    return pooled.reset_index().assign(cell=names)[["cell", *LINE]]
+    return _pooled_lines(table) if too_many else table
 
 # %% ../../nbs/10_grids/44_grid_report.ipynb #map-exhibit
 def map_exhibit(entries: Sequence[Entry]) -> Exhibit:
     """The carrier map of a grid's verdicts."""
-    caption = (
+    caption = [
         "How often the other problem's answer ranked first once that part of the cache was swapped "
         "in, and how often it was written. A call needs both. The whole cache is an upper bound."
-    )
+    ]
     if len(entries) > MAX_MAP_ROWS:
-        caption += " A row of several seeds spans all their intervals."
-    lines, files = _map_lines(entries), {"SVG": "figures/carrier_map.svg"}
-    figure = plot_carrier_map(lines)
-    return Exhibit("carrier_map", "Carrier map", caption, figure, as_shown(lines, []), files)
+        caption.append("A row of several seeds spans all their intervals.")
+    lines = _map_lines(entries)
+    return Exhibit(
+        name="carrier_map",
+        title="Carrier map",
+        caption=" ".join([*caption, *_unlike(entries)]),
+        figure=plot_carrier_map(lines),
+        table=as_shown(lines, []),
+        files={"SVG": "figures/carrier_map.svg"},
+    )
 
 # %% ../../nbs/10_grids/44_grid_report.ipynb #cells
+def _listed(entry: Entry) -> dict[str, Any]:
+    """An entry's own line, and the call of each of its parts."""
+    row: dict[str, Any] = {"cell": entry.name, "call": entry.call}
+    if entry.answer:
+        row |= entry.answer.line
+    for kind, part in list(entry.answers.items())[1:]:
+        row[kind] = part.line["call"]
+        if row[kind] == entry.call:  # Once is enough.
+            row["call"] = None
+    return row | {"planted": _planted(entry)}
+
+
 def cell_listing(entries: Sequence[Entry], tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
     """A row for each entry: its name, its call, and the main columns of its line."""
-    rows = []
-    for entry in entries:
-        row = {"cell": entry.name, "call": entry.call}
-        for kind, answer in entry.answers.items():
-            own = answer.line if answer is entry.answer else {kind: answer.line["call"]}
-            row |= {name: value for name, value in own.items() if name not in row}
-        rows.append(row)
-    listing = placed(list(enumerate(rows)))
+    listing = placed(list(enumerate(map(_listed, entries))))
+    tasks = [task_name(entry.about) if entry.answer else None for entry in entries]
+    if len(set(tasks) - {None}) > 1 and "task" not in entries[0].axes:
+        listing["task"] = tasks
     judged = ["competence", "component", "necessity", "layers", "tried", "lacks"]
-    details = _without_axes(tables["verdicts"], list(entries[0].axes)).filter(judged)
-    return as_shown(listing.join(details.drop(columns=listing.columns, errors="ignore")), [])
+    verdicts = _without_axes(tables["verdicts"], list(entries[0].axes))
+    details = verdicts.filter([name for name in judged if name not in listing])
+    return as_shown(listing.join(details), [])
 
 # %% ../../nbs/10_grids/44_grid_report.ipynb #exhibits
 MAX_DRAWN_CELLS = 8
 
 
 def _exhibit(name: str, table: pd.DataFrame, entries: Sequence[Entry], files: Any) -> Exhibit:
-    if (
-        len(entries) <= MAX_DRAWN_CELLS
-        and name not in CAPTIONS
-        and not any(e.kind for e in entries)
-    ):
+    """A table for the page, or its figure if it is the grid's finding."""
+    is_the_finding = name not in CAPTIONS and not any(entry.kind for entry in entries)
+    if is_the_finding and len(entries) <= MAX_DRAWN_CELLS:
         drawn = table_exhibit(name, table)
         if drawn.figure:
             return drawn._replace(files=files)
-    caption = CAPTIONS.get(name, "From the tables that the cells wrote.")
-    shown = page_table(name, table, entries)
-    return Exhibit(name, name.replace("_", " ").capitalize(), caption, None, shown, files)
-
-# %% ../../nbs/10_grids/44_grid_report.ipynb #distinct
-def _distinct(mappings: Sequence[Mapping[str, Any]]) -> dict[str, str]:
-    """For each key, the first few values that it takes."""
-    values: dict[str, dict[str, None]] = {}
-    for mapping in mappings:
-        for key, value in mapping.items():
-            values.setdefault(key, {})[str(value)] = None
-    more = {key: f" and {len(found) - 8} more" * (len(found) > 8) for key, found in values.items()}
-    return {key: ", ".join(list(found)[:8]) + more[key] for key, found in values.items()}
+    return Exhibit(
+        name=name,
+        title=name.replace("_", " ").capitalize(),
+        caption=CAPTIONS.get(name, "From the tables that the cells wrote."),
+        figure=None,
+        table=page_table(name, table, entries),
+        files=files,
+    )
 
 # %% ../../nbs/10_grids/44_grid_report.ipynb #settings
+def _distinct(mappings: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    """For each key, the first eight values that it takes."""
+    values: dict[str, list[str]] = {}
+    for mapping in mappings:
+        for key, value in mapping.items():
+            values.setdefault(key, []).append(str(value))
+    listed = {}
+    for key, taken in values.items():
+        distinct = list(dict.fromkeys(taken))
+        listed[key] = ", ".join(distinct[:8])
+        if len(distinct) > 8:
+            listed[key] += f" and {len(distinct) - 8} more"
+    return listed
+
+
 def _settings(entries: Sequence[Entry]) -> dict[str, Mapping[str, Any]]:
     return {
         "Parameters": _distinct([entry.cell.parameters for entry in entries]),
@@ -272,25 +342,35 @@ def grid_report(
 ) -> Report:
     """A grid's page, less its picture. `files` and `links` lead to each table and each cell."""
     cells = list({entry.cell.folder: entry.cell for entry in entries}.values())
-    listing = cell_listing(entries, tables)
-    first = Exhibit("cells", CAPTIONS["verdicts"][:-1], "", None, listing, files["cells"], links)
+    listing = Exhibit(
+        name="cells",
+        title="One row for each " + ("cell" if len(cells) == len(entries) else "result"),
+        caption="",
+        figure=None,
+        table=cell_listing(entries, tables),
+        files=files["cells"],
+        links=links,
+    )
     exhibits = [
         _exhibit(name, table, entries, files[name]) for name, table in tables.items() if len(table)
     ]
     exhibits.sort(key=lambda exhibit: exhibit.figure is None)
-    groups = {"cells": [first], "tables": [one for one in exhibits if one.name not in AUDITS]}
-    groups["audits"] = [one for one in exhibits if one.name in AUDITS]
+    groups = {
+        "cells": [listing],
+        "tables": [exhibit for exhibit in exhibits if exhibit.name not in AUDITS],
+        "audits": [exhibit for exhibit in exhibits if exhibit.name in AUDITS],
+    }
     sections = [Section(name, f"The {name}", "", {"": own}) for name, own in groups.items() if own]
     varied = f", over {' and '.join(cells[0].axes)}" if cells[0].axes else ""
     count = "1 cell" if len(cells) == 1 else f"{len(cells)} cells"
-    failed = [(e.cell.label, str(e.cell.error)) for e in entries if e.cell.status == "failed"]
+    failed = [entry.cell for entry in entries if entry.cell.status == "failed"]
     kinds = dict.fromkeys(kind for entry in entries for kind in entry.answers)
     return Report(
         f"scit grid: {count} of {cells[0].notebook}{varied}",
         grid_summary(entries, changes),
         sections=sections,
-        failed=dict(failed[:100]),
-        terms=figure_terms(*kinds or ["verdict"]),
+        failed={cell.label: str(cell.error) for cell in failed[:100]},
+        terms=figure_terms("grid", *kinds or ["verdict"]),
         settings=_settings(entries),
     )
 
@@ -310,7 +390,8 @@ def _output(output: Mapping[str, Any]) -> tuple[str, str]:
     for kind in ("image/png", "image/jpeg"):
         if kind in data:
             return "image", f"data:{kind};base64,{data[kind].strip()}"
-    if svg := data.get("image/svg+xml"):
+    svg = data.get("image/svg+xml")
+    if svg:
         return "image", f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
     if "text/html" in data:
         return "html", nh3.clean(data["text/html"])

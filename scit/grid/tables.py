@@ -28,22 +28,25 @@ def table_name(kind: str) -> str:
 
 
 def _lines(entries: Sequence[Entry], kind: str) -> pd.DataFrame:
-    lines = {place: e.answers[kind].line for place, e in enumerate(entries) if kind in e.answers}
+    lines = {}
+    for place, entry in enumerate(entries):
+        if kind in entry.answers:
+            lines[place] = entry.answers[kind].line
     columns = list(dict.fromkeys(name for line in lines.values() for name in line))
-    listed = with_absent(entries, lines)
-    return placed([(i, lines.get(i, {"call": entry.cell.status})) for i, entry in listed], columns)
+    listed = []
+    for place, entry in with_absent(entries, lines):
+        listed.append((place, lines.get(place, {"call": entry.cell.status})))
+    return placed(listed, columns)
 
 
 def _rates(entries: Sequence[Entry]) -> pd.DataFrame:
-    lines = [
-        (place, {"kind": kind, **rate})
-        for place, entry in enumerate(entries)
-        for kind, answer in entry.answers.items()
-        for rate in answer.rates
-    ]
+    lines = []
+    for place, entry in enumerate(entries):
+        for kind, answer in entry.answers.items():
+            lines += [(place, {"kind": kind, **rate}) for rate in answer.rates]
     return placed(lines, ["kind", "measure", "n", "value", "low", "high"])
 
-# %% ../../nbs/10_grids/35_grid_tables.ipynb #tables
+
 def result_tables(entries: Sequence[Entry]) -> dict[str, pd.DataFrame]:
     """The tables that are made from the entries' results. There is always `verdicts`."""
     axes = axis_table([entry.axes for entry in entries])
@@ -67,7 +70,7 @@ CAPTIONS = {
     "pooled_seeds": "Each measure over the seeds on which it ran. The first interval treats pairs "
     "as the sample, and that of the seeds' mean treats seeds so.",
     "rates": "Every result's headline rates.",
-    "milestones": "For each run, the first kept checkpoint from which a call holds to the end.",
+    "milestones": "For each run, the first update from which each finding holds to the end.",
     "curves": "The points of the curves over training.",
     **AUDITS,
 }
@@ -107,7 +110,7 @@ def _read(path: Path) -> pd.DataFrame:
     except pd.errors.EmptyDataError:
         return pd.DataFrame()
 
-# %% ../../nbs/10_grids/35_grid_tables.ipynb #stack
+
 def _stack(paths: dict[int, Path]) -> pd.DataFrame:
     """The files as one table, whose index is the place of each row's cell."""
     parts = []
@@ -134,30 +137,35 @@ def _folders(entries: Sequence[Entry]) -> dict[Path, Mapping[str, Any]]:
     return folders
 
 
+def _can_be_pooled(name: str, table: pd.DataFrame, axes: pd.DataFrame) -> bool:
+    of_the_battery = {"n", "rate", "evidence"} <= set(table)
+    # Each seed chooses heads of its own, so those have nothing in common.
+    return "seed" in axes and of_the_battery and not name.endswith("heads")
+
+
 def cell_tables(entries: Sequence[Entry]) -> tuple[dict[str, pd.DataFrame], dict[str, str]]:
     """The stacked tables by name, and the reason for each that was left out."""
-    folders, tables, left_out = _folders(entries), {}, {}
-    places, apart = list(folders.values()), {*folders, *(entry.folder for entry in entries)}
-    paths: dict[str, dict[int, Path]] = defaultdict(dict)
+    folders = _folders(entries)
+    places = list(folders.values())
+    searched_apart = {*folders, *(entry.folder for entry in entries)}
+    paths: dict[str, dict[int, Path]] = defaultdict(dict)  # by the table's name, then by place
     for place, folder in enumerate(folders):
-        for name, path in _find(folder, apart):
+        for name, path in _find(folder, searched_apart):
             paths[name][place] = path
+
+    tables = {}
+    left_out = {}
     for name, files in paths.items():
         try:
             if sum(path.stat().st_size for path in files.values()) > MAX_TABLE_BYTES:
                 raise ValueError(f"Its files hold over {MAX_TABLE_BYTES // 2**20} MB.")
-            table = _stack(files)
+            table = _stack(dict(enumerate(files.values())))
         except (OSError, ValueError) as error:
             left_out[name] = " ".join(str(error).split())
             continue
         axes = axis_table([places[place] for place in files])
-        table = table.rename(index={place: row for row, place in enumerate(files)})
         tables[name] = with_axes(axes, table)
-        if (
-            "seed" in axes
-            and {"n", "rate", "evidence"} <= set(table)
-            and not name.endswith("heads")
-        ):
+        if _can_be_pooled(name, table, axes):
             labels = list(table.columns[: table.columns.get_loc("n")])
             pooled = pool_cells(table[table["n"] > 0], axes, labels, "rate")
             tables.setdefault(f"{name}_pooled", pooled)

@@ -113,8 +113,10 @@ def _for_keeping(text: str, job: Job, scratch: Path) -> str:
     from papermill.translators import translate_parameters
 
     final = job.cell.folder
-    tails = (f"{path.parent.name}/{path.name}" for path in (scratch, final))
-    notebook = json.loads(text.replace(next(tails), next(tails)).replace(scratch.name, final.name))
+    text = text.replace(
+        f"{scratch.parent.name}/{scratch.name}", f"{final.parent.name}/{final.name}"
+    )
+    notebook = json.loads(text.replace(scratch.name, final.name))
     notebook["metadata"]["papermill"] |= {"input_path": None, "output_path": None}
     for cell in notebook["cells"]:
         if "injected-parameters" in cell["metadata"].get("tags", []):
@@ -138,7 +140,8 @@ def _edited(code: dict[Path, str]) -> list[Path]:
 # %% ../../nbs/10_grids/25_workers.ipynb #work
 def _open_work(plan: Plan, job: Job) -> tuple[Path, Path]:
     """The cell's work folder, and the log of the code that has worked in it."""
-    work, log = job.cell.unfinished / "work", job.cell.unfinished / "code.jsonl"
+    work = job.cell.unfinished / "work"
+    log = job.cell.unfinished / "code.jsonl"
     if _edited(_code_ran(plan, job, log)):
         shutil.rmtree(job.cell.unfinished)
     work.mkdir(parents=True, exist_ok=True)
@@ -175,7 +178,8 @@ def _provenance(started: float, code: dict[Path, str], folder: Path) -> dict[str
     }
 
 # %% ../../nbs/10_grids/25_workers.ipynb #execute
-SCRATCH_VARIABLE, FOLDER_VARIABLE = "SCIT_CELL_SCRATCH", "SCIT_CELL_FOLDER"
+SCRATCH_VARIABLE = "SCIT_CELL_SCRATCH"
+FOLDER_VARIABLE = "SCIT_CELL_FOLDER"
 
 
 def _execute(plan: Plan, job: Job) -> None:
@@ -267,7 +271,8 @@ class Worker:
         with self.log:
             self.log.seek(0)
             last = self.log.read().decode(errors="replace").strip().rpartition("\n")[2]
-        cell, code = refresh(self.job.cell), self.process.returncode
+        cell = refresh(self.job.cell)
+        code = self.process.returncode
         if code == 0 or cell.status == "done":
             return cell
         error = last if code > 0 else f"The worker was killed by signal {-code}."
@@ -328,11 +333,15 @@ def slurm_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """submitit's options with our defaults, from values that may all be text."""
     options = dict(given)
     for name in options.keys() & {"setup", "teardown", "srun_args", "additional_parameters"}:
-        if isinstance(text := options[name], str):
-            if re.fullmatch(r"\[\S.*\]|\{.*\}", text):
-                options[name] = parse_yaml(text, f"the Slurm option {name}")
-            else:
-                options[name] = shlex.split(text) if name == "srun_args" else text.splitlines()
+        text = options[name]
+        if not isinstance(text, str):
+            continue
+        if re.fullmatch(r"\[\S.*\]|\{.*\}", text):
+            options[name] = parse_yaml(text, f"the Slurm option {name}")
+        elif name == "srun_args":
+            options[name] = shlex.split(text)
+        else:
+            options[name] = text.splitlines()
     try:
         checked = _SlurmOptions(**options).model_dump(exclude_none=True)
     except ValidationError as error:

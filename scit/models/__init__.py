@@ -27,6 +27,7 @@ from .steps import codi_projection as codi_projection
 from .text import Encoder
 from .text import Format as Format
 from .text import published_format as published_format
+from ..pairs.seen import TrainedOn, trained_on_question
 
 # %% ../../nbs/03_models/15_models.ipynb #blind
 Role = Literal["prompt", "latent", "last_latent", "answer"]
@@ -113,6 +114,14 @@ class LatentModel:
     def steps_are_loops(self) -> bool:
         """Whether the questions are asked of its loops: it has several, and no latent steps."""
         return not self.steps and len(self.layout.starts) > 1
+
+    def was_taught(self, question: str) -> bool:
+        """Whether a question was among those of a file that the model was trained on."""
+        return self._taught(question)
+
+    @cached_property
+    def _taught(self) -> TrainedOn:
+        return trained_on_question(self)
 
     @cached_property
     def _encoder(self) -> Encoder:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['OTHER_MODEL', 'name_of', 'runnable_type', 'check_architecture', 'Heads', 'heads_in', 'window_of', 'reads_both_ways',
-           'context_of', 'quiet_transformers', 'miniature']
+           'context_of', 'quiet_transformers', 'new_lm', 'miniature']
 
 # %% ../../nbs/03_models/07_architectures.ipynb #imports
 import re
@@ -170,6 +170,13 @@ def quiet_transformers() -> Iterator[None]:
         if bars:
             logging.enable_progress_bar()
 
+# %% ../../nbs/03_models/07_architectures.ipynb #new-lm
+def new_lm(config: Any, dtype: torch.dtype) -> Any:
+    """A model of this configuration, with new weights. No remote code is run."""
+    capped = getattr(config, "attn_logit_softcapping", None)
+    options = {"attn_implementation": "eager"} if capped else {}
+    return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False, **options)
+
 # %% ../../nbs/03_models/07_architectures.ipynb #miniature
 @torch.no_grad()
 def miniature(config: Any) -> Any:
@@ -181,7 +188,7 @@ def miniature(config: Any) -> Any:
             with torch.device("meta"):
                 if AutoModelForCausalLM.from_config(small).num_parameters() > 2e7:
                     return None
-            lm = AutoModelForCausalLM.from_config(small, dtype=torch.float32).eval()
+            lm = new_lm(small, torch.float32).eval()
             for weight in lm.parameters():
                 weight += 0.1 * torch.randn_like(weight)
             lm(input_ids=torch.arange(4)[None], use_cache=False)

@@ -158,7 +158,10 @@ def rehearse(config: Any) -> None:
     """Refuse an architecture that scit cannot run exactly, from its configuration alone."""
     check_architecture(config)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise InputError(f"This {name_of(config)} model is no causal language model; use one.")
+        raise InputError(
+            f"transformers cannot open this {name_of(config)} model as a causal language model "
+            f"on its own; {OTHER_MODEL}"
+        )
     model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     small = miniature(config)
     if small is not None:

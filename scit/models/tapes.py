@@ -159,7 +159,8 @@ class Tape:
         last = torch.as_tensor(np.cumsum(counts[counts > 0]) - 1, device=x.device)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
-            keys, values = self.keys[layer], self.values[layer]
+            keys = self.keys[layer]
+            values = self.values[layer]
             keys[index[0], :, index[1]] = k[0]
             values[index[0], :, index[1]] = v[0]
             asking = zip(blocks, q[0].index_select(0, queries).split(sizes), strict=True)

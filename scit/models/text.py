@@ -57,7 +57,8 @@ def published_format(style: str, vocabulary: int, end: int, bos: int | None = No
     return Format(*markers, end, "###", bos, suffix="\n", parse="after_hash", max_tokens=64)
 
 # %% ../../nbs/03_models/13_text.ipynb #tags
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
 
 # %% ../../nbs/03_models/13_text.ipynb #encode
 def _encode(tokenizer: Tokenizer, text: str) -> Encoding:
@@ -84,7 +85,8 @@ class Encoder:
     """A tokenizer and a format: the ids that a model reads and is scored on."""
 
     def __init__(self, tokenizer: Tokenizer, format: Format) -> None:
-        self.tokenizer, self.format = tokenizer, format
+        self.tokenizer = tokenizer
+        self.format = format
         self._encoding = lru_cache(2**8)(lambda text: _encode(tokenizer, text))  # these are large
         self._prompts = lru_cache(2**14)(lambda text: array("i", self._encoding(text).ids))
         self._pieces = lru_cache(2**14)(lambda text: array("i", _continued(tokenizer, text)))

@@ -27,7 +27,8 @@ from ..pairs.spelling import number
 def _nearest(model: LatentModel, latents: Tensor, count: int) -> Tensor:
     """The `count` tokens whose embeddings lie nearest to each latent, [latent, count]."""
     embed = model.lm.get_input_embeddings()
-    gaps, tokens = [], []
+    gaps = []
+    tokens = []
     for ids in torch.arange(model.lm.config.vocab_size, device=latents.device).split(4096):
         some = torch.cdist(latents, embed(ids).float()).topk(min(count, len(ids)), largest=False)
         gaps.append(some.values)
@@ -89,7 +90,8 @@ def mentions(text: str, value: object) -> list[tuple[int, int]]:
 # %% ../../nbs/03_models/27_thoughts.ipynb #final
 def final_answer(model: LatentModel, reply: str) -> str | None:
     """The answer in a reply, read without knowing the right one: a number if it has one."""
-    parse, prefix = model.format.parse, model.format.prefix
+    parse = model.format.parse
+    prefix = model.format.prefix
     line = reply.strip().partition("\n")[0]
     if re.search(r"\d", line):
         return read_reply(reply, 0, parse, prefix)

@@ -120,7 +120,8 @@ def _choice_of_number(value: str, reply: str, choices: Choices) -> str | None:
         if number(choice) == choice:
             fits = rounds_to(value, choice) or rounds_to(choice, value)
         else:
-            own, said = measures(written), measures(reply)
+            own = measures(written)
+            said = measures(reply)
             fits = amount(written) == value and (not own or not said or bool(own & said))
         if fits:
             fitting.append(choice)

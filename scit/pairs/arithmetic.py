@@ -515,6 +515,8 @@ def _redraw(graph: SolutionGraph, rng: random.Random, model: Reader | None) -> P
             problem = graph.restate({**numbers, name: new})
             if problem is None or not graph.steps.keys() <= problem.values.keys():
                 continue
+            if model and model.was_taught(problem.prompt):
+                continue
             if aligned(problem, graph.original, model):
                 numbers[name] = new
                 redrawn = problem
@@ -583,7 +585,9 @@ def read_graph(problem: Problem) -> SolutionGraph:
     not_to_pass = digits.values() if _TREND.search(question) else unused
     bystanders = [quantity.value for quantity in not_to_pass if quantity.value]
 
-    spans, numbers, held = {}, {}, {}
+    spans = {}
+    numbers = {}
+    held = {}
     for name, quantity in digits.items():
         if quantity.name and quantity.value and quantity in used:
             numbers[name] = quantity.value

@@ -8,66 +8,101 @@ __all__ = ['chain', 'tally', 'hops']
 # %% ../../nbs/02_pairs/12_chains.ipynb #imports
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from .families import hop, roads
 from ..templates import Depths, Formula, Task, Values, question
 
 # %% ../../nbs/02_pairs/12_chains.ipynb #names
-def _running(depth: int) -> list[str]:
-    return ["start", *(f"v{k}" for k in range(1, depth)), "answer"]
+@dataclass(frozen=True)
+class _Step:
+    """The names of what one step reads and computes."""
+
+    before: str
+    operation: str
+    after: str
+    number: int
+
+
+def _steps(depth: int) -> list[_Step]:
+    values = ["start", *(f"v{k}" for k in range(1, depth)), "answer"]
+    return [_Step(values[k - 1], f"op{k}", values[k], number=k) for k in range(1, depth + 1)]
+
+
+def _slot(name: str) -> str:
+    return "{" + name + "}"
 
 # %% ../../nbs/02_pairs/12_chains.ipynb #operations
+@dataclass(frozen=True)
+class _Operation:
+    sign: str
+    verb: str
+    operand: int
+
+
 _MODULUS = 13
-_OPERATIONS = {f"plus{n}": ("+", "add", n) for n in range(1, _MODULUS)}
-_OPERATIONS |= {f"times{n}": ("*", "multiply by", n) for n in range(2, _MODULUS)}
+_OPERATIONS = {f"plus{n}": _Operation("+", "add", n) for n in range(1, _MODULUS)}
+_OPERATIONS |= {f"times{n}": _Operation("*", "multiply by", n) for n in range(2, _MODULUS)}
 _USUAL = [*(f"plus{n}" for n in range(1, 6)), *(f"times{n}" for n in range(2, 7))]
 
 
-def _apply(value: int, operation: str) -> int:
-    sign, _, operand = _OPERATIONS[operation]
-    return (value + operand if sign == "+" else value * operand) % _MODULUS
+def _apply(value: int, name: str) -> int:
+    operation = _OPERATIONS[name]
+    if operation.sign == "+":
+        return (value + operation.operand) % _MODULUS
+    return (value * operation.operand) % _MODULUS
 
 # %% ../../nbs/02_pairs/12_chains.ipynb #wordings
 def _spelled(start: int, **operations: str) -> Values:
     """Each operation's sign, verb and operand, for the wordings that spell it out."""
-    return {
-        f"{part}_{name[2:]}": text
-        for name, operation in operations.items()
-        for part, text in zip(("sign", "verb", "operand"), _OPERATIONS[operation], strict=True)
-    }
+    spelled: dict[str, Any] = {}
+    for variable, name in operations.items():
+        number = variable.removeprefix("op")
+        operation = _OPERATIONS[name]
+        spelled[f"sign_{number}"] = operation.sign
+        spelled[f"verb_{number}"] = operation.verb
+        spelled[f"operand_{number}"] = operation.operand
+    return spelled
 
 
 def _chain_wordings(depth: int) -> dict[str, str]:
     def listed(clause: str, between: str) -> str:
+        """`clause` once for each step, with the step's number in place of #."""
         clauses = (clause.replace("#", str(k)) for k in range(1, depth + 1))
         return f"<operations>{between.join(clauses)}</operations>"
 
+    compact = listed("{op#}", " ")
     words = listed("<op#>{verb_#} {operand_#}</op#>", ", ")
     code = listed("<op#>x {sign_#}= {operand_#}</op#>", "; ")
     return {
-        "compact": question("{start} " + listed("{op#}", " "), "Modulo 13?"),
+        "compact": question(f"{{start}} {compact}", "Modulo 13?"),
         "words": question(f"Take {{start}}, {words}.", "What is the result modulo 13?"),
         "code": question(f"x = {{start}}; {code}.", "What is x % 13?"),
     }
 
 # %% ../../nbs/02_pairs/12_chains.ipynb #chain
+def _chain_working(step: _Step) -> str:
+    names = [step.before, f"sign_{step.number}", f"operand_{step.number}"]
+    return f"{' '.join(map(_slot, names))} = {_slot(step.after)}"
+
+
 def _chain(depth: int) -> dict[str, Any]:
-    values, places = _running(depth), range(1, depth + 1)
+    """The fields of `chain` at one depth."""
+    steps = _steps(depth)
+    operations = [step.operation for step in steps]
     return {
-        "variables": {"start": range(_MODULUS)} | {f"op{k}": _USUAL for k in places},
-        "supports": {"wide": {f"op{k}": list(_OPERATIONS) for k in places}},
-        "program": {values[k]: Formula(_apply, [values[k - 1], f"op{k}"]) for k in places},
+        "variables": {"start": range(_MODULUS), **dict.fromkeys(operations, _USUAL)},
+        "supports": {"wide": dict.fromkeys(operations, list(_OPERATIONS))},
+        "program": {step.after: Formula(_apply, [step.before, step.operation]) for step in steps},
         "template": _chain_wordings(depth),
-        "steps": [
-            f"{{{values[k - 1]}}} {{sign_{k}}} {{operand_{k}}} = {{{values[k]}}}" for k in places
-        ],
-        "carried": ["start", *(f"op{k}" for k in range(1, depth))],
-        "intermediate": values[-2] if depth > 1 else None,
+        "steps": [_chain_working(step) for step in steps],
+        "carried": ["start", *operations[:-1]],
+        "intermediate": steps[-1].before if depth > 1 else None,
     }
 
 
-chain = Task(name="chain", given=_spelled, depths=Depths(_chain, 4, most=32), **_chain(4))
+chain = Task(name="chain", given=_spelled, depths=Depths(_chain, default=4, most=32), **_chain(4))
 
 # %% ../../nbs/02_pairs/12_chains.ipynb #tally
 _LIMIT = 20
@@ -83,19 +118,23 @@ def _move(value: int, move: str) -> int | None:
 
 
 def _tally(depth: int) -> dict[str, Any]:
-    values, places = _running(depth), range(1, depth + 1)
-    moves = ", ".join(f"{{op{k}}}" for k in places)
+    """The fields of `tally` at one depth."""
+    steps = _steps(depth)
+    operations = [step.operation for step in steps]
+    moves = ", ".join(map(_slot, operations))
     return {
-        "variables": {"start": range(_LIMIT + 1)} | {f"op{k}": _MOVES for k in places},
-        "program": {values[k]: Formula(_move, [values[k - 1], f"op{k}"]) for k in places},
+        "variables": {"start": range(_LIMIT + 1), **dict.fromkeys(operations, _MOVES)},
+        "program": {step.after: Formula(_move, [step.before, step.operation]) for step in steps},
         "template": question(f"Take {{start}}, <operations>{moves}</operations>.", "What is it?"),
-        "steps": [f"{{{values[k - 1]}}} {{op{k}}} = {{{values[k]}}}" for k in places],
-        "carried": ["start", *(f"op{k}" for k in range(1, depth))],
-        "intermediate": values[-2] if depth > 1 else None,
+        "steps": [
+            f"{_slot(step.before)} {_slot(step.operation)} = {_slot(step.after)}" for step in steps
+        ],
+        "carried": ["start", *operations[:-1]],
+        "intermediate": steps[-1].before if depth > 1 else None,
     }
 
 
-tally = Task(name="tally", depths=Depths(_tally, 4, most=12), **_tally(4))
+tally = Task(name="tally", depths=Depths(_tally, default=4, most=12), **_tally(4))
 
 # %% ../../nbs/02_pairs/12_chains.ipynb #orders
 class _Orders(Sequence[tuple[str, ...]]):
@@ -108,7 +147,9 @@ class _Orders(Sequence[tuple[str, ...]]):
         return math.factorial(len(self.items))
 
     def __getitem__(self, index: Any) -> Any:
-        number, left, order = range(len(self))[index], list(self.items), []
+        number = range(len(self))[index]  # counts a negative index from the end
+        left = list(self.items)
+        order = []
         while left:
             place, number = divmod(number, math.factorial(len(left) - 1))
             order.append(left.pop(place))
@@ -118,24 +159,28 @@ class _Orders(Sequence[tuple[str, ...]]):
 _TOWNS = "ABCDEFGHIJ"
 
 
-def _hops(depth: int) -> dict[str, Any]:
-    values, places = _running(depth), range(1, depth + 1)
-    listed = " ".join(f"{{{town}}}" for town in _TOWNS)
-    spelled = " ".join(f"{town} leads to {{{town}}}." for town in _TOWNS)
-    facts, count = "<edges>{}</edges> <start_clause>{}</start_clause>", f"{depth} hop"
-    count += "s" * (depth > 1)
+def _hops_wordings(depth: int) -> dict[str, str]:
+    listed = " ".join(map(_slot, _TOWNS))
+    spelled = " ".join(f"{town} leads to {_slot(town)}." for town in _TOWNS)
+    count = "1 hop" if depth == 1 else f"{depth} hops"
+    compact = f"<edges>{listed}</edges> <start_clause>from {{start}}</start_clause>"
+    words = f"<edges>{spelled}</edges> <start_clause>Start at {{start}}.</start_clause>"
     return {
-        "variables": {"start": _TOWNS, "ring": _Orders(_TOWNS[1:])},
-        "program": {values[k]: Formula(hop, [values[k - 1], "ring"]) for k in places},
-        "template": {
-            "compact": question(facts.format(listed, "from {start}"), f"{count}?"),
-            "words": question(
-                facts.format(spelled, "Start at {start}."), f"Where are you after {count}?"
-            ),
-        },
-        "steps": [f"{{{values[k - 1]}}} to {{{values[k]}}}" for k in places],
-        "intermediate": values[-2] if depth > 1 else None,
+        "compact": question(compact, f"{count}?"),
+        "words": question(words, f"Where are you after {count}?"),
     }
 
 
-hops = Task(name="hops", given=roads, depths=Depths(_hops, 4, most=9), **_hops(4))
+def _hops(depth: int) -> dict[str, Any]:
+    """The fields of `hops` at one depth."""
+    steps = _steps(depth)
+    return {
+        "variables": {"start": _TOWNS, "ring": _Orders(_TOWNS[1:])},
+        "program": {step.after: Formula(hop, [step.before, "ring"]) for step in steps},
+        "template": _hops_wordings(depth),
+        "steps": [f"{_slot(step.before)} to {_slot(step.after)}" for step in steps],
+        "intermediate": steps[-1].before if depth > 1 else None,
+    }
+
+
+hops = Task(name="hops", given=roads, depths=Depths(_hops, default=4, most=9), **_hops(4))

@@ -31,12 +31,13 @@ three_hop = Task(
     supports=scaled_supports(["P", "B"], ["C", "D"]),
 )
 
-# %% ../../nbs/02_pairs/10_families.ipynb #conditional-program
+# %% ../../nbs/02_pairs/10_families.ipynb #conditional
 def _transferred(A: int, sign: str, C: int) -> int | None:
+    """The red balls after a loss or a gain; None if Alice cannot give that many."""
     P = A - C if sign == "-" else A + C
     return P if P >= 0 else None
 
-# %% ../../nbs/02_pairs/10_families.ipynb #conditional
+
 conditional = Task(
     name="conditional",
     variables={"A": range(10, 22), "B": range(2, 22), "C": range(1, 10), "T": range(10, 22)},
@@ -59,16 +60,17 @@ conditional = Task(
     supports=scaled_supports(["A", "B", "T"], ["C"]),
 )
 
-# %% ../../nbs/02_pairs/10_families.ipynb #entity-program
+# %% ../../nbs/02_pairs/10_families.ipynb #entity
 _PEOPLE = ("Alice", "Bob", "Carol", "David", "Emma", "Frank")
 _ROWS = (1, 2, 3, 4)
 
 
 def _entries(people: Sequence[str], position: int, **counts: int) -> Values:
-    names = dict(zip(("name_1", "name_2", "name_3", "name_4"), people, strict=True))
+    """Whose each entry is, and who is asked about."""
+    names = {f"name_{row}": person for row, person in zip(_ROWS, people, strict=True)}
     return {**names, "person": people[position - 1]}
 
-# %% ../../nbs/02_pairs/10_families.ipynb #entity
+
 _COUNTS = [f"count_{i}" for i in _ROWS]
 _ENTRIES = " ".join(f"<entry_{i}>{{name_{i}}} has {{count_{i}}} coins.</entry_{i}>" for i in _ROWS)
 entity_lookup = Task(
@@ -89,27 +91,29 @@ entity_lookup = Task(
     aliases={"matching_entry": "entry_{position}"},
 )
 
-# %% ../../nbs/02_pairs/10_families.ipynb #relation-program
-ROOMS = (
-    *("kitchen", "garden", "office", "garage", "attic", "cellar"),
-    *("library", "bedroom", "hallway", "studio", "lobby", "gym"),
+# %% ../../nbs/02_pairs/10_families.ipynb #relation
+ROOMS = tuple(
+    "kitchen garden office garage attic cellar library bedroom hallway studio lobby gym".split()
 )
-_HOLDERS, _KEYS = _PEOPLE[:4], ("red", "blue", "green", "black")
+_HOLDERS = _PEOPLE[:4]
+_KEYS = ("red", "blue", "green", "black")
 
 
 def _holders(person: str, keys: Sequence[str], **rooms: str) -> Values | None:
+    """Each person's key; None if two keys open one room."""
     distinct = len(set(rooms.values())) == len(rooms)
     return dict(zip(_HOLDERS, keys, strict=True)) if distinct else None
 
 
 def _relation_wording(holds: str, opens: str, between: str, query: str) -> str:
+    """A wording with one `holds` clause for each person, and one `opens` clause for each key."""
     people = between.join(holds.format(name, f"{{{name}}}") for name in _HOLDERS)
     rooms = between.join(opens.format(key, f"{{{key}}}") for key in _KEYS)
     return question(
         f"<person_table>{people}.</person_table> <room_table>{rooms}.</room_table>", query
     )
 
-# %% ../../nbs/02_pairs/10_families.ipynb #relation
+
 relation_chain = Task(
     name="relation_chain",
     variables={"person": _HOLDERS, "keys": list(itertools.permutations(_KEYS))}
@@ -131,20 +135,21 @@ relation_chain = Task(
     intermediate="key",
 )
 
-# %% ../../nbs/02_pairs/10_families.ipynb #graph-program
+# %% ../../nbs/02_pairs/10_families.ipynb #graph
 _TOWNS = "ABCDEFGH"
+_EDGES = " ".join(f"{town} leads to {{{town}}}." for town in _TOWNS)
 
 
 def roads(start: str, ring: Sequence[str]) -> Values:
     """Where each town leads, if `ring` lists the others in their order after A."""
-    return dict(zip(("A", *ring), (*ring, "A"), strict=True))
+    return dict(itertools.pairwise(["A", *ring, "A"]))
 
 
 def hop(town: str, ring: Sequence[str]) -> str:
     """The next town."""
     return roads(town, ring)[town]
 
-# %% ../../nbs/02_pairs/10_families.ipynb #graph
+
 graph_path = Task(
     name="graph_path",
     variables={"start": _TOWNS, "ring": list(itertools.permutations(_TOWNS[1:]))},
@@ -154,8 +159,7 @@ graph_path = Task(
         "answer": lambda middle, ring: hop(middle, ring),
     },
     template=question(
-        f"<edges>{' '.join(f'{town} leads to {{{town}}}.' for town in _TOWNS)}</edges> "
-        "<start_clause>Start at {start}.</start_clause>",
+        f"<edges>{_EDGES}</edges> <start_clause>Start at {{start}}.</start_clause>",
         "Where are you after two steps?",
     ),
     steps=("{start} to {middle}", "{middle} to {answer}"),
@@ -163,19 +167,23 @@ graph_path = Task(
     intermediate="middle",
 )
 
-# %% ../../nbs/02_pairs/10_families.ipynb #state-program
+# %% ../../nbs/02_pairs/10_families.ipynb #state
 _COLOURS = ("red", "blue", "green", "white", "black")
 _CELLS = [f"{button}_{colour}" for button in "XY" for colour in _COLOURS]
 
 
 def _press(colour: str, button: str, X: Sequence[str], Y: Sequence[str]) -> str:
-    return (X if button == "X" else Y)[_COLOURS.index(colour)]
+    """The colour after one press. `X` and `Y` list what each colour turns to."""
+    table = X if button == "X" else Y
+    return table[_COLOURS.index(colour)]
 
 
 def _button(name: str) -> str:
-    return f"{name} turns {', '.join(f'{c} to {{{name}_{c}}}' for c in _COLOURS)}."
+    """The rule of one button, with a slot for each cell of its table."""
+    turns = ", ".join(f"{colour} to {{{name}_{colour}}}" for colour in _COLOURS)
+    return f"{name} turns {turns}."
 
-# %% ../../nbs/02_pairs/10_families.ipynb #state
+
 finite_state = Task(
     name="finite_state",
     variables={"start": _COLOURS, "first": "XY", "second": "XY"}
@@ -197,23 +205,27 @@ finite_state = Task(
 
 # %% ../../nbs/02_pairs/10_families.ipynb #rule-holdouts
 _MOVES = {"up": 1, "down": -1, "stay": 0}
+_NET_EFFECTS = {-2: "minus_2", -1: "minus_1", 0: "zero", 1: "plus_1", 2: "plus_2"}
 
 
-def _rule_holdouts() -> dict[str, Callable[[Values], bool]]:
-    def among(bigrams: Sequence[tuple[str, str]]) -> Callable[[Values], bool]:
-        return lambda variables: (variables["first"], variables["second"]) in bigrams
+def _held_sequences() -> dict[str, list[tuple[str, str]]]:
+    """The sequences of two moves that each holdout keeps from training."""
+    sequences = list(itertools.product(_MOVES, _MOVES))
+    held = {}
+    for k in range(3):  # the diagonals of the table of nine
+        diagonal = [(a, b) for a, b in sequences if (_MOVES[a] - _MOVES[b]) % 3 == k]
+        held[f"sequence_{k + 1}"] = diagonal
+    for a, b in sequences:
+        held[f"bigram_{a}_{b}"] = [(a, b)]
+    for net, name in _NET_EFFECTS.items():
+        held[f"net_{name}"] = [(a, b) for a, b in sequences if _MOVES[a] + _MOVES[b] == net]
+    for a, b in itertools.combinations(_MOVES, 2):
+        held[f"reverse_{a}_{b}"] = [(a, b), (b, a)]
+    return held
 
-    bigrams = [(a, b) for a in _MOVES for b in _MOVES]
-    net = {(a, b): _MOVES[a] + _MOVES[b] for a, b in bigrams}
-    sizes = {"minus_2": -2, "minus_1": -1, "zero": 0, "plus_1": 1, "plus_2": 2}
-    held = {
-        f"sequence_{k + 1}": [(a, b) for a, b in bigrams if (_MOVES[a] - _MOVES[b]) % 3 == k]
-        for k in range(3)
-    }
-    held |= {f"bigram_{a}_{b}": [(a, b)] for a, b in bigrams}
-    held |= {f"net_{name}": [x for x in bigrams if net[x] == n] for name, n in sizes.items()}
-    held |= {f"reverse_{a}_{b}": [(a, b), (b, a)] for a, b in itertools.combinations(_MOVES, 2)}
-    return {name: among(chosen) for name, chosen in held.items()}
+
+def _moves_among(sequences: Sequence[tuple[str, str]]) -> Callable[[Values], bool]:
+    return lambda variables: (variables["first"], variables["second"]) in sequences
 
 # %% ../../nbs/02_pairs/10_families.ipynb #rule
 def _move(counter: int, move: str) -> int | None:
@@ -238,7 +250,7 @@ fixed_rule = Task(
     carried=("start", "first"),
     intermediate="middle",
     supports=scaled_supports(["start"]),
-    holdouts=_rule_holdouts(),
+    holdouts={name: _moves_among(held) for name, held in _held_sequences().items()},
 )
 
 # %% ../../nbs/02_pairs/10_families.ipynb #tree
@@ -262,16 +274,21 @@ expression_tree = Task(
     supports=scaled_supports(["a", "b"], ["c", "d"]),
 )
 
-# %% ../../nbs/02_pairs/10_families.ipynb #list-program
+# %% ../../nbs/02_pairs/10_families.ipynb #list
 def _kept(comparison: str, threshold: int, *items: int) -> tuple[bool, ...] | None:
-    kept = tuple(x > threshold if comparison == "greater" else x < threshold for x in items)
+    """Whether each item passes the rule; None if none does."""
+    if comparison == "greater":
+        kept = tuple(item > threshold for item in items)
+    else:
+        kept = tuple(item < threshold for item in items)
     return kept if any(kept) else None
 
 
 def _term(row: int) -> Formula:
+    """The item in this row if it is kept, and otherwise 0."""
     return Formula(lambda kept, item: item * kept[row - 1], ["kept", f"item_{row}"])
 
-# %% ../../nbs/02_pairs/10_families.ipynb #list
+
 _ITEMS = [f"item_{i}" for i in _ROWS]
 list_filter_sum = Task(
     name="list_filter_sum",
@@ -320,6 +337,13 @@ compare = Task(
 
 # %% ../../nbs/02_pairs/10_families.ipynb #all
 FAMILIES = (
-    *(three_hop, conditional, entity_lookup, relation_chain, graph_path),
-    *(finite_state, fixed_rule, expression_tree, list_filter_sum),
+    three_hop,
+    conditional,
+    entity_lookup,
+    relation_chain,
+    graph_path,
+    finite_state,
+    fixed_rule,
+    expression_tree,
+    list_filter_sum,
 )

@@ -28,7 +28,7 @@ def _proposals(
     free = [name for name in task.variables if name in movable - {one.name for one in others}]
     space = Space({name: task.space.domains[name] for name in free})
     if space.size <= _TRIES:
-        for point in rng.sample(list(space.survey()), space.size):
+        for point in rng.sample(list(space.points()), space.size):
             yield {**problem.variables, **point}
         return
 
@@ -70,7 +70,7 @@ class _Changer:
             return "no effect"
         if not self.unseen(variables):
             return "trained"
-        prompts = problem.prompt, self.task.wording.fill(values)
+        prompts = [problem.prompt, self.task.wording.fill(values)]
         if self.model and len({len(self.model.tokens(prompt)) for prompt in prompts}) > 1:
             return "length"
         return None

@@ -76,7 +76,8 @@ class _Judge:
             raise RuntimeError("math-verify does not start. Run: pip install -U math-verify")
 
     def stop(self) -> None:
-        process, self.process = self.process, None
+        process = self.process
+        self.process = None
         if process:
             process.kill()
             process.communicate()

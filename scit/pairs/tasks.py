@@ -10,7 +10,7 @@ import importlib
 import re
 import sys
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +26,9 @@ TaskSpec = str | Mapping[str, Any] | Task
 
 # %% ../../nbs/02_pairs/15_tasks.ipynb #parse
 def _option_value(text: str) -> Any:
-    if ends := re.fullmatch(r"(-?\d{1,18})\s*\.\.\s*(-?\d{1,18})", text):
-        return [int(ends[1]), int(ends[2])]
+    ends = re.fullmatch(r"(?P<low>-?\d{1,18})\s*\.\.\s*(?P<high>-?\d{1,18})", text)
+    if ends:
+        return [int(ends["low"]), int(ends["high"])]
     if re.fullmatch(r"\d*\.?\d+(e-\d+)?", text):
         return float(text)
     return {"true": True, "false": False}.get(text.lower(), text)
@@ -35,56 +36,78 @@ def _option_value(text: str) -> Any:
 
 def parse_spec(spec: str) -> tuple[str, dict[str, Any]]:
     """The name and the options in a string such as `balls[support=wide,P=2..12]`."""
-    whole = re.fullmatch(r"([^\[\]]+)(?:\[([^\[\]]*)\])?", spec.strip())
-    parts = (
-        [part.split("=") for part in (whole[2] or "").split(",") if part.strip()] if whole else []
+    unreadable = InputError(
+        f"Cannot read the task {spec!r}. Write a name, with each option once in brackets: "
+        "balls[support=wide,prefix=true]."
     )
-    options = {part[0].strip(): _option_value(part[-1].strip()) for part in parts}
-    if not whole or len(options) < len(parts) or any(len(part) != 2 for part in parts):
-        raise InputError(
-            f"Cannot read the task {spec!r}. Write a name, with each option once in brackets: "
-            "balls[support=wide,prefix=true]."
-        )
-    return whole[1].strip(), options
+    match = re.fullmatch(r"(?P<name>[^\[\]]+)(?:\[(?P<options>[^\[\]]*)\])?", spec.strip())
+    if not match:
+        raise unreadable
+    options = {}
+    for part in filter(str.strip, (match["options"] or "").split(",")):
+        option, _, value = part.partition("=")
+        if part.count("=") != 1 or option.strip() in options:
+            raise unreadable
+        options[option.strip()] = _option_value(value.strip())
+    return match["name"].strip(), options
 
 # %% ../../nbs/02_pairs/15_tasks.ipynb #sources
-_sources: dict[str, tuple[Path, bytes]] = {}  # by module: its file, and the text that ran
+@dataclass(frozen=True)
+class _Imported:
+    """A module's file, and the text that it had when it ran."""
+
+    path: Path
+    text: bytes
+
+
+_imported: dict[str, _Imported] = {}
 
 
 def _local_file(module: str) -> Path | None:
     """The file in the current directory that holds this module."""
-    stem = Path.cwd().joinpath(*module.split("."))
-    files = (stem / "__init__.py", stem.with_name(f"{stem.name}.py"))
-    return None if module.split(".")[0] == "scit" else next(filter(Path.is_file, files), None)
+    parts = module.split(".")
+    if parts[0] == "scit":
+        return None
+    stem = Path.cwd().joinpath(*parts)
+    for path in (stem / "__init__.py", stem.with_name(f"{stem.name}.py")):
+        if path.is_file():
+            return path
+    return None
+
+
+def _is_edited(module: str) -> bool:
+    then = _imported[module]
+    return _local_file(module) != then.path or then.path.read_bytes() != then.text
 
 
 def _forget_edited(module: str) -> None:
     """Make Python run `module` again, unless it and the files beside it are as they were."""
-    edited = any(
-        _local_file(name) != path or path.read_bytes() != text
-        for name, (path, text) in _sources.items()
-    )
-    unrecorded = module not in _sources and _local_file(module)
-    for name in [*(_sources if edited else ()), *([module] if unrecorded else ())]:
-        sys.modules.pop(name, None)
-        _sources.pop(name, None)
+    if module not in _imported and _local_file(module):  # imported by other means, if at all
+        sys.modules.pop(module, None)
+    if any(map(_is_edited, _imported)):
+        for name in _imported:
+            sys.modules.pop(name, None)
+        _imported.clear()
 
 # %% ../../nbs/02_pairs/15_tasks.ipynb #import-module
 def import_own(module: str) -> dict[str, Any]:
     """The names in a module of the user's, from the working directory and as it is now."""
     _forget_edited(module)
-    before, no_bytecode = set(sys.modules), sys.dont_write_bytecode
-    sys.path.insert(0, here := str(Path.cwd()))
+    modules_before = set(sys.modules)
+    bytecode_setting = sys.dont_write_bytecode
+    here = str(Path.cwd())
+    sys.path.insert(0, here)
     sys.dont_write_bytecode = True
     importlib.invalidate_caches()
     try:
         return vars(importlib.import_module(module))
     finally:
         sys.path.remove(here)
-        sys.dont_write_bytecode = no_bytecode
-        for name in sys.modules.keys() - before:
-            if path := _local_file(name):
-                _sources[name] = path, path.read_bytes()
+        sys.dont_write_bytecode = bytecode_setting
+        for name in sys.modules.keys() - modules_before:
+            path = _local_file(name)
+            if path:
+                _imported[name] = _Imported(path, path.read_bytes())
 
 # %% ../../nbs/02_pairs/15_tasks.ipynb #import-task
 def _import_task(name: str) -> Task:
@@ -109,29 +132,50 @@ def _import_task(name: str) -> Task:
 # %% ../../nbs/02_pairs/15_tasks.ipynb #source
 def task_source(task: Task) -> bytes:
     """The text of the module that a `module:name` task came from; empty for any other."""
-    module = sys.modules.get(task.name.partition(":")[0]) if ":" in task.name else None
+    if ":" not in task.name:
+        return b""
+    module = sys.modules.get(task.name.partition(":")[0])
     path = getattr(module, "__file__", None)
     return Path(path).read_bytes() if path else b""
 
 # %% ../../nbs/02_pairs/15_tasks.ipynb #get-task
-def get_task(spec: TaskSpec, **options: Any) -> Task:
-    """The task that a name, a `module:name`, a string with options or a mapping stands for."""
-    if isinstance(spec, Task):
-        return spec.with_options(**options) if options else spec
-    written = spec.get("name") if isinstance(spec, Mapping) else spec
-    if not isinstance(written, str):
-        raise InputError(f"A task needs a name, such as {{name: balls}}; got {spec!r}.")
-    name, given = parse_spec(written)
-    if isinstance(spec, Mapping):
-        given |= {str(k): v for k, v in spec.items() if k not in ("name", "spec", "family")}
-        if ":" in name:
-            raise InputError(
-                f"A stored description never imports code. If you trust {name}, name it as the "
-                f"task yourself, in one string: {name}[option=value]."
-            )
-    if ":" not in name and name not in _BUILT_IN:
+def _named_task(name: str) -> Task:
+    if ":" in name:
+        return _import_task(name)
+    if name not in _BUILT_IN:
         raise InputError(f"Unknown task {name!r}. Choose from: {', '.join(TASKS)}, or module:name.")
-    task = _import_task(name) if ":" in name else _BUILT_IN[name]
-    if isinstance(spec, Mapping) and spec.get("family", task.family) != task.family:
+    return _BUILT_IN[name]
+
+
+def _described_task(description: Mapping[str, Any]) -> Task:
+    name, options = parse_spec(description["name"])
+    if ":" in name:
+        raise InputError(
+            f"A stored description never imports code. If you trust {name}, name it as the "
+            f"task yourself, in one string: {name}[option=value]."
+        )
+    task = _named_task(name)
+    if description.get("family", task.family) != task.family:
         raise InputError(f"This {name} is not the built-in task of that name. Pass its Task.")
-    return get_task(get_task(task, **given), **options)
+    for key, value in description.items():
+        if key not in ("name", "spec", "family"):
+            options[str(key)] = value
+    return get_task(task, **options)
+
+
+def get_task(spec: TaskSpec, **options: Any) -> Task:
+    """The task that `spec` stands for, with `options` changed as by `Task.with_options`.
+
+    `spec` is a built-in name, a `module:name`, either of those with options as in
+    `"chain[depth=3]"`, a mapping such as `{"name": "chain", "depth": 3}`, or a `Task`.
+    """
+    if isinstance(spec, Task):
+        task = spec
+    elif isinstance(spec, str):
+        name, written = parse_spec(spec)
+        task = get_task(_named_task(name), **written)
+    elif isinstance(spec, Mapping) and isinstance(spec.get("name"), str):
+        task = _described_task(spec)
+    else:
+        raise InputError(f"A task needs a name, such as {{name: balls}}; got {spec!r}.")
+    return task.with_options(**options) if options else task

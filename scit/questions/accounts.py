@@ -18,7 +18,7 @@ from .carrier_rules import LATENT, PROMPT
 from .needs import Usage, deciding_rows
 from .route_results import Routes
 from .traces import Trace, listed, main_findings
-from .verdicts import Verdict
+from .verdicts import Verdict, setting_of
 from ..study.result import Result, Sentence, Summary, sample_notes
 
 # %% ../../nbs/07_questions/70_accounts.ipynb #latent
@@ -204,7 +204,14 @@ def _accuracy_sentence(told: Explanation) -> str:
         f"{one['n']:,} problems, and a blind guess {one['guess']:.2f}."
     )
     if told.solved and told.verdict:
-        text += " That is too few for the paper's gate, so the verdict is about solved pairs only."
+        text += " The verdict is about solved pairs only"
+        needed = setting_of(told.verdict.about).bars.competence
+        if one["rate"] < needed:
+            text += f", since the paper's gate is {needed:.2f}."
+        elif told.about.get("request", {}).get("settings", {}).get("solved"):
+            text += ", as was asked."
+        else:
+            text += ", since the model errs more often on the problems that pairs are made from."
     return text
 
 

@@ -14,7 +14,8 @@ from ..study.evidence import patch_of
 from ..study.terms import describe
 
 # %% ../../nbs/07_questions/35_before_after.ipynb #best
-SCORED, WRITTEN = "by rank", "in writing"
+SCORED = "by rank"
+WRITTEN = "in writing"
 
 
 def _best(rows: pd.DataFrame, texts: pd.DataFrame) -> pd.Series:

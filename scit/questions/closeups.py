@@ -93,6 +93,25 @@ class CloseUp:
     def _repr_html_(self) -> str:
         return _as_html(self)
 
+# %% ../../nbs/07_questions/08_closeups.ipynb #html
+def _cell(tokens: pd.DataFrame) -> str:
+    first, *others = (html.escape(token.strip() or repr(token)) for token in tokens["token"])
+    shade = f"background:rgba(0,114,178,{0.5 * tokens['probability'].iloc[0]:.2f})"
+    return f'<td style="text-align:center;{shade}"><b>{first}</b><br>{" ".join(others)}</td>'
+
+
+def _as_html(view: CloseUp) -> str:
+    names = (f"latent {t}" if t else "prompt's end" for t in view.tokens["latent"].unique())
+    lines = [f"<tr><th>layer</th>{''.join(f'<th>{name}</th>' for name in names)}</tr>"]
+    for layer, rows in list(view.tokens.groupby("layer"))[::-1]:
+        cells = (_cell(tokens) for _, tokens in rows.groupby("latent"))
+        lines.append(f"<tr><th>{layer}</th>{''.join(cells)}</tr>")
+    texts = filter(None, (view.prompt, view.donor and f"Donor: {view.donor}"))
+    parts = [f'<pre style="white-space:pre-wrap">{html.escape(text)}</pre>' for text in texts]
+    parts += ["<p>The likeliest tokens, shaded by the first one's probability:</p>"]
+    parts += [f"<table>{''.join(lines)}</table>", view.replies.to_html(index=False, border=0)]
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
 # %% ../../nbs/07_questions/08_closeups.ipynb #close-up
 def close_up(
     model: LatentModel | Engine,
@@ -126,22 +145,3 @@ def close_up(
     lens = partial(top_tokens, engine, prompt, shown)
     tokens = engine.remembered_table(["top tokens", shown], [prompt], lens)
     return CloseUp(prompt, other, tokens, replies)
-
-# %% ../../nbs/07_questions/08_closeups.ipynb #html
-def _cell(tokens: pd.DataFrame) -> str:
-    first, *others = (html.escape(token.strip() or repr(token)) for token in tokens["token"])
-    shade = f"background:rgba(0,114,178,{0.5 * tokens['probability'].iloc[0]:.2f})"
-    return f'<td style="text-align:center;{shade}"><b>{first}</b><br>{" ".join(others)}</td>'
-
-
-def _as_html(view: CloseUp) -> str:
-    names = (f"latent {t}" if t else "prompt's end" for t in view.tokens["latent"].unique())
-    lines = [f"<tr><th>layer</th>{''.join(f'<th>{name}</th>' for name in names)}</tr>"]
-    for layer, rows in list(view.tokens.groupby("layer"))[::-1]:
-        cells = (_cell(tokens) for _, tokens in rows.groupby("latent"))
-        lines.append(f"<tr><th>{layer}</th>{''.join(cells)}</tr>")
-    texts = filter(None, (view.prompt, view.donor and f"Donor: {view.donor}"))
-    parts = [f'<pre style="white-space:pre-wrap">{html.escape(text)}</pre>' for text in texts]
-    parts += ["<p>The likeliest tokens, shaded by the first one's probability:</p>"]
-    parts += [f"<table>{''.join(lines)}</table>", view.replies.to_html(index=False, border=0)]
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..basics import InputError
 from ..engine import Engine
 from ..engine.requests import entry_bytes
 from ..patching import Patch
@@ -62,7 +63,8 @@ def pilot(sample: Sample) -> Pilot:
         return seconds / len(patches) / len(trials)
 
     halfway = [Patch(steps // 2 + 1, component=part) for part in ("k", "v")]
-    first, tasks = problems[0], sample.subject.tasks
+    first = problems[0]
+    tasks = sample.subject.tasks
     slots = max(len(model.prompt_ids(problem.prompt)) for problem in problems) + steps
     return Pilot(
         clean=clean / len(trials),
@@ -102,6 +104,8 @@ def _work(question: str, timed: Pilot, settings: Mapping[str, Any], n: int = 128
         battery = 150 if settings.get("full") else 0
         clean = (2 if settings.get("solved") is False else solved_pair) + 4
         return Work(clean, late=14 + battery, stepped=battery / 4)
+    if question != "trace":
+        raise InputError(f"There is no estimate for {question}. Leave out --dry-run.")
     implied = 0 if timed.accuracy > 0.95 else timed.fields
     details = 0 if quick else 12
     sites = 3 * points + 2 * timed.fields
@@ -117,7 +121,7 @@ def estimate(sample: Sample, question: str, settings: Mapping[str, Any]) -> pd.D
         work = _work(name, timed, settings, sample.n)
         each = work.clean * timed.clean + work.late * timed.late + work.stepped * timed.stepped
         rollouts = round(sample.n * work.clean)
-        line = {"question": name, "rollouts": rollouts}
+        line: dict[str, Any] = {"question": name, "rollouts": rollouts}
         line["patched"] = round(sample.n * (work.late + work.stepped))
         line["seconds"] = sample.n * each
         lines.append(line | {"weights": weights, "caches": rollouts * timed.rollout_bytes})
@@ -135,7 +139,8 @@ def _duration(seconds: float) -> str:
 def estimate_text(table: pd.DataFrame) -> str:
     """A table of `estimate`, as `--dry-run` prints it."""
     shown = table[["question", "rollouts", "patched"]].assign(time=table["seconds"].map(_duration))
-    weights, caches = table["weights"].max() / 1e9, table["caches"].max() / 1e9
+    weights = table["weights"].max() / 1e9
+    caches = table["caches"].max() / 1e9
     return (
         f"{shown.to_string(index=False)}\n\n"
         f"Estimated time: about {_duration(table['seconds'].sum())}, with nothing remembered.\n"

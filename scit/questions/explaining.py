@@ -81,7 +81,8 @@ def explain(
     if twin and sample.model.thinks_in == "soft tokens":
         questions["twin"] = lambda: _twin(sample, solved, quick)
     parts: dict[str, Any] = {}
-    reasons, failed = {}, {}
+    reasons = {}
+    failed = {}
     for name, ask in questions.items():
         if name not in ("usage", "twin") and not accuracy.beats_guess:
             reasons[name] = "The model is not shown to beat a blind guess."

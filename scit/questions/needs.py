@@ -384,7 +384,11 @@ def _summary(used: Usage) -> Summary:
 
 # %% ../../nbs/07_questions/10_needs.ipynb #forms
 def _line(used: Usage) -> dict[str, Any]:
-    line: dict[str, Any] = {"call": f"needs {used.needs}" if used.needs else "no answer"}
+    why = {"few": "too few problems", "guessing": "no better than a guess"}
+    call = f"needs {used.needs}"
+    if used.reason:
+        call = f"no answer: {why.get(used.reason, used.reason)}"
+    line: dict[str, Any] = {"call": call}
     line |= {"needs": used.needs, "reason": used.reason, "guess": used.guess}
     line |= {"latent_spread": used.about.get("latent_spread"), "n": int(used.table["n"].iloc[0])}
     plain_names = {"nothing": "accuracy", "latents": "no_latents"}

@@ -166,18 +166,17 @@ def _unpatched_only(record: _Record) -> Verdict:
 
 
 def _staged(record: _Record, extra: Sequence[Measure]) -> Verdict:
-    run, sample = record.run, record.run.sample
+    run = record.run
+    sample = record.run.sample
     end = min(FIRST_LOOK, sample.n) if sample.quick else sample.n
     run.draw.grow(end if run.solved or sample.subject.tasks else sample.n)
     if not run.draw.tried:
         raise InputError(f"{sample.subject.name} has no usable held-out pairs. Widen its ranges.")
     if run.solved and not (run.competent and run.pairs):
         return _unpatched_only(record)
-    for chunk in record.engine.chunks(record.pairs[:end]):
-        stop = min(max(chunk.stop, MIN_PAIRS), end)
-        record.extend([*gate_measures(record.limits), *extra, *record.reached], stop)
-        verdict = _settle(record, stop)
-    return verdict
+    stop = min(max(len(record.pairs), MIN_PAIRS), end)
+    record.extend([*gate_measures(record.limits), *extra, *record.reached], stop)
+    return _settle(record, stop)
 
 # %% ../../nbs/07_questions/40_protocol.ipynb #grid
 _SEGMENTS: Any = ("latent", "prompt", "full")

@@ -381,8 +381,11 @@ def _line(traced: Trace) -> dict[str, Any]:
     main = main_findings(traced.table)
     count = main["variable"].nunique()
     call = {0: "nothing found", 1: "1 value found"}.get(count, f"{count} values found")
+    why = {"few": "too few pairs", "guessing": "no better than a guess", "weak": "too many errors"}
+    if traced.reason:
+        call = f"no trace: {why[traced.reason]}"
     return {
-        "call": "no trace" if traced.reason else call,
+        "call": call,
         "reason": traced.reason,
         "values_found": count,
         "held": "; ".join(f"{r['variable']} in {place_of(r)}" for r in main.to_dict("records")),

@@ -80,7 +80,10 @@ def read_result(out: str | Path) -> Any:
     if out.suffix == ".json" and out.stem in KINDS:
         out = out.parent
     settle(out)
-    kind = kind_in(out) or "verdict"
+    kind = kind_in(out)
+    if kind is None:
+        indexes = ", ".join(f"{name}.json" for name in KINDS)
+        raise InputError(f"{out} holds no whole result of a known kind: it has none of {indexes}.")
     record = read_record(out, kind)
     with reading(out):
         rows = None if "parts" in record else read_parquet(out / SCORES)

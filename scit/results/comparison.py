@@ -166,13 +166,15 @@ def _figure(numbers: pd.DataFrame, questions: Mapping[str, str]) -> Figure:
     results = list(shown["result"].unique())
     note = "Lines are 95% intervals."
     if len(measures) <= 5 or len(results) > _MOST_COLOURS:
-        by, hue = "result", "measure"
+        by = "result"
+        hue = "measure"
         colours = measures[:_MOST_COLOURS]
         row_height = 0.2 + 0.07 * len(colours)
         if len(colours) < len(measures):
             note = f"The first {len(colours)} of {len(measures)} rates. {note}"
     else:
-        by, hue = "measure", "result"
+        by = "measure"
+        hue = "result"
         colours = results
         row_height = 0.08 + 0.07 * len(colours)
         shown = shown.sort_values("measure", key=lambda own: own.map(measures.index), kind="stable")

@@ -33,7 +33,8 @@ def marked(first: str, second: str) -> tuple[Pieces, Pieces]:
     )
 
 # %% ../../nbs/09_results/28_examples.ipynb #chosen
-MAX_EXAMPLES, MAX_CHARACTERS = 256, 1_000_000
+MAX_EXAMPLES = 256
+MAX_CHARACTERS = 1_000_000
 
 
 def chosen(examples: pd.DataFrame, count: int) -> list[int]:
@@ -128,6 +129,7 @@ def browser(
     counts = examples.groupby("patch", sort=False)["hit"].agg(["sum", "size"])
     patches = list(zip(counts.index, counts["sum"], counts["size"], strict=True))
     numbers = {patch: number for number, patch in enumerate(counts.index)}
+    pairs = pairs.drop(columns="details", errors="ignore")
     shown = chosen(examples[examples["pair"].isin(pairs["pair"])], _room(pairs, len(patches)))
 
     outcomes: dict[int, list[Outcome]] = {pair: [] for pair in shown}

@@ -53,7 +53,9 @@ KINDS = {
 }
 
 # %% ../../nbs/09_results/22_kinds.ipynb #kind-in
-SCORES, PAIRS, REPORT = "scores.parquet", "pairs.parquet", "report.html"
+SCORES = "scores.parquet"
+PAIRS = "pairs.parquet"
+REPORT = "report.html"
 
 
 def kind_in(folder: Path) -> str | None:

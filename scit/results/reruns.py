@@ -91,9 +91,10 @@ def named_again(
 # %% ../../nbs/09_results/45_reruns.ipynb #changed
 def check_unchanged(record: Mapping[str, Any], about: Mapping[str, Any]) -> list[str]:
     """Refuse another model or other problems than the record's. Returns notes on the versions."""
-    then, now = record["model"], json.loads(json.dumps(about["model"]))
+    then = record["model"]
+    now = json.loads(json.dumps(about["model"]))
     changes = [
-        f"the model's {key} was {then.get(key)!r:.20}, and is now {now.get(key)!r:.20}"
+        f"the model's {key} was {then.get(key)!s:.20}, and is now {now.get(key)!s:.20}"
         for key in sorted((then | now).keys() - {"name", "device", "revision", "assumed"})
         if then.get(key) != now.get(key)
     ]

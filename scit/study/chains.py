@@ -57,7 +57,8 @@ class Chain:
 
 def runs_of(pieces: Sequence[str], changed: Sequence[Span], notes: dict[str, Any]) -> list[Run]:
     """A text in runs. `notes` has a step, from 1 or missing, for each thing to point at."""
-    text, starts = "".join(pieces), [0, *accumulate(map(len, pieces))]
+    text = "".join(pieces)
+    starts = [0, *accumulate(map(len, pieces))]
     steps = {note: int(step) for note, step in notes.items() if pd.notna(step)}
     places = {note: starts[min(step - 1, len(pieces))] for note, step in steps.items()}
     edges = {0, len(text), *places.values(), *(edge for span in changed for edge in span)}

@@ -19,6 +19,7 @@ from typing import Any, ClassVar, NamedTuple, NotRequired, Self, TypedDict, cast
 import pandas as pd
 
 from ..basics import InputError, NotApplicable, versions
+from ..pair_files import pair_record
 from ..pairs import Pair
 from ..stats import rate_interval
 from .chains import Chains, side_by_side
@@ -157,20 +158,9 @@ def sample_notes(about: Mapping[str, Any]) -> list[str]:
 
 # %% ../../nbs/05_study/05_result.ipynb #pairs
 def pair_table(pairs: Iterable[Pair], numbers: Sequence[int] | None = None) -> pd.DataFrame:
-    """The prompts and candidates of each pair."""
-
-    def line(pair: Pair) -> dict[str, Any]:
-        texts: dict[str, Any] = {
-            "task": pair.task,
-            "recipient": pair.recipient,
-            "source": pair.source,
-        }
-        texts |= {f"answer_{label}": answer for label, answer in pair.candidates.items()}
-        for name, source in pair.sources.items():
-            texts |= {f"prompt_{name}": source.text, f"own_{name}": source.answer}
-        return texts | {name: value for name, value in pair.about.items() if name not in texts}
-
-    return pd.DataFrame(map(line, pairs), numbers).sort_index().rename_axis("pair").reset_index()
+    """The prompts and candidates of each pair, from which `read_pairs` gets the pairs back."""
+    table = pd.DataFrame(map(pair_record, pairs), numbers)
+    return table.sort_index().rename_axis("pair").reset_index()
 
 # %% ../../nbs/05_study/05_result.ipynb #summary
 class Sentence(NamedTuple):
@@ -422,7 +412,8 @@ def _chains(result: Result, pair: int | None) -> Chains:
     rows = pairs if pair is None else pairs[pairs["pair"] == pair]
     if rows.empty:
         raise InputError(f"There is no pair {pair!r}; take a number from the column `pair`.")
-    row, thoughts = rows.iloc[0], result.tables["thoughts"]
+    row = rows.iloc[0]
+    thoughts = result.tables["thoughts"]
     sides = "recipient", "source"
     own, other = (thoughts[thoughts["question"] == row[side]].iloc[0] for side in sides)
     return side_by_side(own, other, [row.get(f"handed_over_{side}") for side in sides])

@@ -30,10 +30,10 @@ from scit.pairs import (
     complete,
     draw_pairs,
     outside_support,
-    with_controls_from,
 )
 from ..pairs import sample as shuffled
 from ..pairs.answers import blind_guess, same_answer
+from ..pairs.completing import with_controls_from
 from ..pairs.seen import TrainedOn, trained_on_question
 from ..pairs.support import problem_order
 from ..patching import CLEAN, Patch
@@ -187,7 +187,9 @@ _BLOCK = 256
 
 
 def _task_pairs(sample: "Sample", required: int) -> Iterator[Pair]:
-    tasks, seed, model = sample.subject.tasks, sample.seed, sample.model
+    tasks = sample.subject.tasks
+    seed = sample.seed
+    model = sample.model
     if required:
         yield from draw_pairs(tasks, required, seed, model)
     every = draw_pairs(tasks, MAX_PAIRS, seed, model, at_most=True)
@@ -411,7 +413,8 @@ def _loading_options(model: LatentModel) -> dict[str, Any]:
     """The plain arguments of `scit.load` that give this model; none if there are none."""
     if not model.loaded_with:
         return {}
-    now, then = model.describe(), model.loaded_with["gave"]
+    now = model.describe()
+    then = model.loaded_with["gave"]
     if any(now.get(key) != then.get(key) for key in (now | then).keys() - {"device", "name"}):
         return {}
     options = dict(model.loaded_with["options"])

@@ -25,7 +25,8 @@ from ..templates import Problem
 # %% ../../nbs/05_study/27_transcripts.ipynb #read
 def thoughts_of(engine: Engine, questions: Iterable[str]) -> dict[str, Thought]:
     """Each distinct question's clean rollout, read."""
-    model, distinct = engine.model, list(dict.fromkeys(questions))
+    model = engine.model
+    distinct = list(dict.fromkeys(questions))
     if model.thinks_in == "latents":
         raise NotApplicable(
             "This model's latents are not tokens, so they cannot be read. For a lens on them, "
@@ -90,7 +91,8 @@ def with_thoughts(result: R, sample: Sample) -> R:
     if sample.model.thinks_in == "latents":
         return result
     table = transcripts(sample.engine, _prompts(result.pairs))
-    about, pairs = result.about.copy(), result.pairs
+    about = result.about.copy()
+    pairs = result.pairs
     about["thoughts"] = _counts(table)
     if "selection" in about or table.empty:
         first = islice(sample.problems(), min(sample.n, _UNSELECTED))

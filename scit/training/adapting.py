@@ -85,7 +85,8 @@ class _Standardized(torch.nn.Linear):
 
     def __init__(self, layer: torch.nn.Linear, sample: Tensor) -> None:
         super().__init__(layer.in_features, layer.out_features, device="meta")
-        self.weight, self.bias = layer.weight, layer.bias
+        self.weight = layer.weight
+        self.bias = layer.bias
         self.register_buffer("mean", sample.mean(0))
         self.register_buffer("deviation", sample.std(0) + 1e-6)
 

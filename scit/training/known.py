@@ -273,9 +273,9 @@ def trained_model(recipe: str, seed: int, **changes: Any) -> LatentModel:
         return load(Path(folder, "model"))
 
 
-def check_unfinished(seed: int = 0, n: int = 256) -> pd.DataFrame:
+def check_unfinished(updates: int, seed: int = 0, n: int = 256) -> pd.DataFrame:
     """As `check_known`, for a chain model that is trained and stopped early."""
-    engine = Engine(trained_model("tiny-chain", seed, updates=500))
+    engine = Engine(trained_model("tiny-chain", seed, updates=updates))
     used = usage(engine, "chain", n, seed)
     traced = trace(engine, "chain", n, seed)
     true = {("needs", "recurrence"), *(("site", f"v{k} in h{k}") for k in (1, 2, 3))}
@@ -284,4 +284,4 @@ def check_unfinished(seed: int = 0, n: int = 256) -> pd.DataFrame:
         for question, claim in made_claims(used, traced, true)
         if question == "needs" or (question == "site" and re.search(r" in h[123]$", claim))
     }
-    return _marked("trained, unfinished", used, true, made)
+    return _marked(f"trained, {updates} updates", used, true, made)

@@ -26,8 +26,10 @@ from ..questions.tracing import trace
 from .wired import DIGITS, INPUTS, mix, mix_chain
 
 # %% ../../nbs/08_training/38_loopers.ipynb #channels
-_WIDTH, _ANCHOR = 48, 100.0
-_STEPS, _LOOPS = len(INPUTS) - 1, 4
+_WIDTH = 48
+_ANCHOR = 100.0
+_STEPS = len(INPUTS) - 1
+_LOOPS = 4
 
 
 def _registers(seed: int) -> dict[str, Tensor]:
@@ -53,8 +55,11 @@ def _wire_fetches(block: Any, registers: dict[str, Tensor]) -> None:
 
 # %% ../../nbs/08_training/38_loopers.ipynb #mlp
 def _wire_step(block: Any, registers: dict[str, Tensor]) -> None:
-    value, operand, clock = registers["value"], registers["operand"], registers["clock"]
-    reads, writes = block.mlp.c_fc, block.mlp.c_proj
+    value = registers["value"]
+    operand = registers["operand"]
+    clock = registers["clock"]
+    reads = block.mlp.c_fc
+    writes = block.mlp.c_proj
     for unit, (x, y) in enumerate(product(range(DIGITS), repeat=2)):
         reads.weight[:, unit] = value[x] + operand[y]
         reads.bias[unit] = -1
@@ -89,7 +94,8 @@ def wire_looper(kind: str, seed: int = 0) -> LatentModel:
     """One of `LOOPERS`."""
     if kind not in LOOPERS:
         raise InputError(f"There is no wired looper {kind!r}. Choose from: {', '.join(LOOPERS)}.")
-    tokenizer, registers = word_tokenizer(["Mix"], DIGITS - 1), _registers(seed)
+    tokenizer = word_tokenizer(["Mix"], DIGITS - 1)
+    registers = _registers(seed)
     ids = tokenizer.get_vocab()
     shape: dict[str, Any] = {"n_embd": _WIDTH, "n_head": 2, "n_layer": LOOPERS[kind].blocks}
     shape |= {"n_inner": DIGITS**2 + _STEPS, "n_positions": 16, "activation_function": "relu"}
@@ -140,7 +146,8 @@ def _made_claims(engine: Engine, seed: int, n: int) -> set[str]:
 def check_looper(kind: str, seed: int = 0, n: int = 64) -> pd.DataFrame:
     """Every claim that usage, routes and a trace make about a wired looper, or ought to."""
     engine = Engine(wire_looper(kind, seed))
-    true, made = _true_claims(LOOPERS[kind]), _made_claims(engine, seed, n)
+    true = _true_claims(LOOPERS[kind])
+    made = _made_claims(engine, seed, n)
     outcomes = dict.fromkeys(made - true, "false") | dict.fromkeys(true - made, "missed")
     claims = sorted(true | made)
     table = pd.DataFrame({"claim": claims, "outcome": [outcomes.get(c, "found") for c in claims]})

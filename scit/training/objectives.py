@@ -23,7 +23,7 @@ from ..engine.scoring import AnswerTree, score
 from ..engine.splicing import Splice, plan, prompt_spans, resume
 from ..models import LatentModel, Role
 from ..models.backbones import Backbone
-from ..models.rollout import Branches, State, prefill, roll
+from ..models.rollout import Branches, State, Watch, prefill, roll
 from ..pairs import Source
 from ..patching import Patch
 from ..templates import Problem, Task
@@ -92,19 +92,22 @@ def _teacher_force(
 ) -> Forced:
     """Feed each row its lead, and score its steps and its answer after that."""
     model = batch.model
-    fed, targets, answer_places = [], [], []
+    fed = []
+    targets = []
+    answer_places = []
     for problem, lead, written in zip(batch.problems, leads, steps, strict=True):
         target = target_ids(model, written, problem.answer)
         targets.append(target)
         fed.append([*lead, *target[:-1]])
         answer_places.append(len(target) - _answer_length(model, problem.answer))
     ids = _padded(model, fed)
-    branches.residuals = []
-    hidden = branches.write(ids.clamp(min=0), len(leads[0]) - 1, role=role)
+    residuals: list[Tensor] = []
+    watch = Watch(residual=residuals.append)
+    hidden = branches.write(ids.clamp(min=0), len(leads[0]) - 1, role=role, watch=watch)
     labels = _padded(model, targets)
     scored = labels != _IGNORE
     loss = F.cross_entropy(batch.backbone.logits(hidden[0][scored]), labels[scored])
-    states = torch.cat([*branches.residuals, hidden])
+    states = torch.cat([*residuals, hidden])
     return Forced(loss, states[:, torch.arange(len(targets)), answer_places])
 
 
@@ -151,7 +154,9 @@ def decoder_loss(batch: Rolled, decoder: Any) -> Tensor:
     """The CE of a language model that writes each step from its latent, as a mean over slots."""
     model = batch.model
     latents = batch.at_last_step.latents
-    rows, slots, targets = [], [], []
+    rows = []
+    slots = []
+    targets = []
     tokens_in_slot: Counter[int] = Counter()
     for row, problem in enumerate(batch.problems):
         for slot, text in enumerate(decoder_slots(problem.steps, model.steps)):

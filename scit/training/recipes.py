@@ -25,7 +25,7 @@ from pydantic import (
 )
 
 from ..basics import InputError, data_path, read_yaml
-from ..patching import Patch
+from ..patching import WHERE, Patch
 
 # %% ../../nbs/08_training/05_recipes.ipynb #parts
 class _Strict(BaseModel):
@@ -52,8 +52,7 @@ class Lora(_Strict):
 
 # %% ../../nbs/08_training/05_recipes.ipynb #planting
 def _final_step_patch(fields: dict[str, Any]) -> dict[str, Any]:
-    allowed = {"segment", "component", "hidden", "layers", "heads", "sites"}
-    allowed |= {"window", "field", "latents", "tokens"}
+    allowed = {"segment", "component", "hidden", *WHERE}
     unknown = fields.keys() - allowed
     if unknown:
         raise ValueError(f"{min(unknown)!r} is not one of {', '.join(sorted(allowed))}")

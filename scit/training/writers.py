@@ -64,8 +64,10 @@ def wire_writer(kind: str, seed: int = 0, slips: bool = False) -> LatentModel:
     feeds = dict.fromkeys((1, 2, 3), ("token",))
     wiring = Wiring(mix_chain, WRITERS[kind].computes, feeds, words=(".", *SYNONYMS))
     model = wire(wiring, seed, slips, name=kind)
-    ids, head = model.tokenizer.get_vocab(), model.lm.lm_head.weight
-    tokens, places = model.lm.transformer.wte.weight, model.lm.transformer.wpe.weight
+    ids = model.tokenizer.get_vocab()
+    head = model.lm.lm_head.weight
+    tokens = model.lm.transformer.wte.weight
+    places = model.lm.transformer.wpe.weight
 
     opening = len(INPUTS) + 1
     reasoning = (places[opening : opening + STEPS] - places[-1]).sum(0)  # 1 where a step is written

@@ -38,11 +38,13 @@ bench: $(READY)  ## The figures of docs/performance.md; takes hours, on an idle 
 calibration := calibration errors_by_n
 mechanism := claims
 routes-calibration := claims coverage
-routes := routes timeline route_calls
+routes := routes
+gpt2-carrier := verdicts localization controls corruption beside_paper layer_blocks windows
+loops := reached held inputs
 depth := mechanism carrier_split
 carrier-map := verdicts carrier_split localization controls reach first_log routes
-training-curves := curves milestones model_log
-STUDIES ?= training-curves calibration mechanism routes-calibration routes depth gpt2-chain carrier-map convergence
+training-curves := curves milestones
+STUDIES ?= training-curves calibration mechanism routes-calibration routes loops depth gpt2-chain gpt2-carrier carrier-map convergence
 
 findings: $(STUDIES:%=findings-%)  ## Rerun studies, resumably: make findings STUDIES=calibration
 

@@ -224,8 +224,8 @@ def test_folders_of_shards_and_splits(tmp_path, monkeypatch):
     "name, content, message",
     [
         ("q.jsonl.gz", b"plain", "not a whole gzip"),
-        ("q.jsonl.gz", gzip.compress(b"{}" * 40)[:-9], "not a whole gzip"),
-        ("q.jsonl.gz", gzip.compress(b" " * 5000), "Use a sample"),
+        ("q.jsonl.gz", gzip.compress(b"{}" * 40, mtime=0)[:-9], "not a whole gzip"),
+        ("q.jsonl.gz", gzip.compress(b" " * 5000, mtime=0), "Use a sample"),
         ("q.arrow", b"", "not a whole Arrow"),
         ("q.xlsx", b"PK", "save it as CSV"),
     ],

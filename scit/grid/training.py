@@ -33,9 +33,11 @@ def train_in_cell(
     return log
 
 # %% ../../nbs/10_grids/32_training_cells.ipynb #load
-def load_in_cell(folder: Path, name: str) -> LatentModel:
+def load_in_cell(folder: Path, name: str, kept: bool = True) -> LatentModel:
     """The checkpoint in `folder`, under `name` and the path that it will have when stored."""
     model = replace(load(folder), name=name)
+    if not kept:
+        return replace(model, loaded_with={})
     scratch = os.environ.get(SCRATCH_VARIABLE)
     if not (scratch and folder.is_relative_to(scratch)):
         return model

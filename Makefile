@@ -22,7 +22,7 @@ export: $(READY)  ## Write scit/ from the notebooks
 	$(BIN)/nbdev-export
 
 outputs: export  ## Run notebooks and store their outputs: make outputs NBS=nbs/04_engine/30_engine.ipynb
-	PATH="$(CURDIR)/$(BIN):$$PATH" SCIT_PROGRESS=0 $(BIN)/jupyter execute --inplace $(or $(NBS),nbs/*/*.ipynb)
+	PATH="$(CURDIR)/$(BIN):$$PATH" SCIT_PROGRESS=0 HF_HUB_DISABLE_PROGRESS_BARS=1 $(BIN)/jupyter execute --inplace $(or $(NBS),nbs/*/*.ipynb)
 	$(BIN)/nbdev-clean
 
 site: $(READY)  ## The book and the API reference, in _site/; needs Quarto

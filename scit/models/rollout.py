@@ -297,7 +297,7 @@ def _attend(
     read = read + (weights[..., slots:].flatten(3, 4) @ own_values).unflatten(3, shape[1:])
     return read.permute(2, 0, 4, 1, 3, 5).flatten(3).flatten(1, 2), weights
 
-# %% ../../nbs/03_models/25_rollout.ipynb #branches
+# %% ../../nbs/03_models/25_rollout.ipynb #pass-records
 # Sees, and may replace, h as a loop begins. From the loop, the number of the stream, the vectors
 # [batch, token, width], and those tokens' places among the model's `fed_ids`.
 BetweenLoops = Callable[[int, int, Tensor, slice], Tensor]
@@ -328,7 +328,7 @@ class _Input:
     keep: bool = True  # whether its entries are needed later
     watch: Watch = Watch()
 
-
+# %% ../../nbs/03_models/25_rollout.ipynb #branches
 class Branches:
     """Continuations of a paused state. Results are [branch, batch, ...].
 

@@ -241,7 +241,7 @@ def _other_wordings(task: Task, model: Reader | None) -> list[Task]:
             others.append(other)
     return others
 
-# %% ../../nbs/02_pairs/30_matching.ipynb #maker
+# %% ../../nbs/02_pairs/30_matching.ipynb #control-table
 _CONTROLS = {
     "donor": _donor,
     "random": _random,
@@ -263,7 +263,7 @@ def _some_points(space: Space, rng: random.Random, most: int = 400) -> Iterable[
     rng.shuffle(points)
     return points
 
-
+# %% ../../nbs/02_pairs/30_matching.ipynb #maker
 class Maker:
     """Draws the problems of one task's pairs, aligned for one model."""
 

@@ -65,6 +65,18 @@ def test_a_guesser_gets_no_account_but_a_reason():
     assert set(told.reasons) == {"routes", "verdict", "trace"}
 
 
+def test_usage_makes_no_call_where_the_sample_is_not_shown_to_beat_a_guess():
+    # 19 of 190 beats a guess of 11 at one look, but not after the several that it takes.
+    problems = chain_problems(190)
+    answers = [problem.answer for problem in problems[:19]] + ["500"] * 11
+    answers += [str(number) for number in range(600, 760)]
+    relabelled = [replace(p, answer=answer) for p, answer in zip(problems, answers, strict=True)]
+    write_problems("data/test.jsonl", relabelled)
+    told = scit.explain(scit.load("tiny-chain"), "data/test.jsonl", n=16, quick=True)
+    assert told.accuracy["n"] == 190 and told.accuracy["low"] < told.accuracy["guess"]
+    assert told.usage.reason == "guessing" and list(told.parts()) == ["usage"]
+
+
 def test_a_question_that_breaks_costs_only_itself(tail, monkeypatch):
     monkeypatch.setattr(explaining, "routes", lambda *_: 1 / 0)
     told = scit.explain(tail, n=24, quick=True)

@@ -45,7 +45,7 @@ def _verdict(sample: Sample, solved: bool | None) -> Verdict:
 
 # %% ../../nbs/07_questions/72_explaining.ipynb #usage
 def _usage(sample: Sample, quick: bool) -> Usage:
-    if sample.accuracy.n > sample.n:
+    if sample.accuracy.beats_guess and sample.accuracy.n > sample.n:
         count = min(sample.accuracy.n, MAX_PROBLEMS)
         sample = Sample(sample.engine, sample.subject, count, sample.seed)
     return usage(sample.engine, sample, steps=not quick)

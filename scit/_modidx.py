@@ -1869,6 +1869,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'scit.models.thoughts.Thought.text': ( '03_models/thoughts.html#thought.text',
                                                                              'scit/models/thoughts.py'),
                                       'scit.models.thoughts._nearest': ('03_models/thoughts.html#_nearest', 'scit/models/thoughts.py'),
+                                      'scit.models.thoughts._shares': ('03_models/thoughts.html#_shares', 'scit/models/thoughts.py'),
                                       'scit.models.thoughts.final_answer': ( '03_models/thoughts.html#final_answer',
                                                                              'scit/models/thoughts.py'),
                                       'scit.models.thoughts.likeliest_tokens': ( '03_models/thoughts.html#likeliest_tokens',

@@ -40,10 +40,10 @@ def onednn_works() -> bool:
         return False
 
 # %% ../../nbs/03_models/08_kernels.ipynb #suits
-def _suits(x: Tensor, weight: Tensor) -> bool:
+def _suits(x: Tensor, weight: Tensor, dtype: torch.dtype = torch.float32) -> bool:
     return (
         x.is_cpu
-        and x.dtype == weight.dtype == torch.float32
+        and x.dtype == weight.dtype == dtype
         and (x.numel() * len(weight) >= 2**21 or weight.numel() >= 10**5)
         and not torch.is_autocast_enabled("cpu")
         and onednn_works()
@@ -107,6 +107,8 @@ def _activate(y: Tensor, name: str | None) -> Tensor:
     """The activation, written over `y`."""
     if name != "gelu_tanh":
         return torch.ops.aten.gelu_(y) if name else y
+    if y.dtype != torch.float32:  # each step below would round
+        return torch.ops.aten.gelu_(y, approximate="tanh")
     slope = y.new_tensor(math.sqrt(8 / math.pi))
     for rows in y.detach().view(-1, y.shape[-1]).split(max(2**19 // y.shape[-1], 1)):
         gate = torch.addcmul(slope, rows, rows, value=0.044715 * math.sqrt(8 / math.pi))
@@ -128,11 +130,13 @@ class PackedLinear:
         self.bias = None if bias is None else bias.detach()
         self.activation = activation
         self.pack = pack
+        native = weight.dtype == torch.bfloat16 and not _emulated(weight.dtype)
+        self._dtype = torch.bfloat16 if native else torch.float32  # that goes to oneDNN
         self._stored = self.weight  # in the layout that is read
         self._rows = 0  # multiplied so far; a small call counts as 64
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if not _suits(x, self.weight):
+        if not _suits(x, self.weight, self._dtype):
             y = ACTIVATIONS[self.activation](_ordinary(x, self.weight, self.bias))
             return y if residual is None else y + residual
         if self.pack:

@@ -180,7 +180,8 @@ def _blocks(tape: Tape, counts: NDArray[Any]) -> tuple[list[_Block], Tensor, NDA
     model = tape.model
     ends = tape.lengths + counts
     firsts = np.cumsum(counts) - counts
-    work = np.ceil(ends * np.maximum(counts, 8) / 32).astype(int)  # in prompt tokens' worth
+    asking = np.where(counts > 1, counts.clip(min=8), 1)  # a few queries cost as much as eight
+    work = np.ceil(ends * asking / 32).astype(int)  # in prompt tokens' worth
     blocks: list[_Block] = []
     queries: list[int] = []
     homes = np.zeros(counts.sum(), int)

@@ -19,6 +19,7 @@ from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
 from . import LatentModel
+from .kernels import linear
 from .rollout import State
 from ..pairs.answers import canonical, read_reply
 from ..pairs.spelling import number
@@ -30,11 +31,23 @@ def _nearest(model: LatentModel, latents: Tensor, count: int) -> Tensor:
     gaps = []
     tokens = []
     for ids in torch.arange(model.lm.config.vocab_size, device=latents.device).split(4096):
-        some = torch.cdist(latents, embed(ids).float()).topk(min(count, len(ids)), largest=False)
+        vectors = embed(ids).float()
+        # The squared distance, less the latent's own squared length.
+        gap = linear(latents, -2 * vectors, vectors.square().sum(1))
+        some = gap.topk(min(count, len(ids)), largest=False)
         gaps.append(some.values)
         tokens.append(ids[some.indices])
     best = torch.cat(gaps, 1).topk(count, largest=False).indices
     return torch.cat(tokens, 1).gather(1, best)
+
+
+def _shares(latents: Tensor, vectors: Tensor) -> Tensor:
+    """The mixture of each latent's own `vectors` that comes closest to it, [latent, vector]."""
+    overlaps = (vectors @ vectors.mT).cpu().double()
+    ridge = 1e-6 * overlaps.amax((1, 2), keepdim=True).clamp(min=1e-30)  # for twin embeddings
+    overlaps += ridge * torch.eye(vectors.shape[1], device="cpu")
+    shares = torch.linalg.solve(overlaps, (vectors @ latents[..., None]).cpu().double())
+    return shares[..., 0].float().to(latents.device)
 
 # %% ../../nbs/03_models/27_thoughts.ipynb #tokens
 @torch.no_grad()
@@ -48,7 +61,7 @@ def likeliest_tokens(model: LatentModel, latents: Tensor) -> list[int]:
         if model.thinks_in == "text":
             shares = -(vectors - some[:, None]).norm(dim=-1)
         else:
-            shares = (some[:, None] @ torch.linalg.pinv(vectors))[:, 0]
+            shares = _shares(some, vectors)
         found += near.gather(1, shares.argmax(1, keepdim=True))[:, 0].tolist()
     return found
 

@@ -89,12 +89,13 @@ def main(
         for latent in ("text", "soft"):
             options = {"latent": latent, "before_answer": before_answer}
             engine = scit.Engine(scit.load(model, dtype=dtype, steps=steps, **options))
+            labels = {"reasoning": latent, "before_answer": before_answer}
             setting = f"{latent}-before-answer" if before_answer else latent
             for question, ask in questions(engine, file, pairs, problems).items():
                 result = kept(work / size / setting / question, question, ask)
                 click.echo(f"{setting}, {question}: {result.headline}")
                 for name, table in tables_of(result).items():
-                    gathered[name].append(table.assign(question=question, **options))
+                    gathered[name].append(table.assign(question=question, **labels))
                     pd.concat(gathered[name]).round(4).to_csv(out / f"{name}.csv", index=False)
 
 

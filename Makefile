@@ -77,12 +77,13 @@ KEEP_VERDICT = $(BIN)/python -c "import json, sys; r = json.load(sys.stdin); del
 
 findings-soft-svamp: $(READY)
 	$(BIN)/scit run --model HuggingFaceTB/SmolLM2-360M-Instruct --latent soft --steps 96 \
-		--problems "$(SVAMP)" --solved --n 32 --out outputs/soft-svamp
+		--dtype bfloat16 --problems "$(SVAMP)" --solved --n 48 --out outputs/soft-svamp
 	$(KEEP_VERDICT)
 	$(MAKE) outputs NBS=nbs/00_start/20_benchmark.ipynb
 
 findings-written-svamp: $(READY)
 	$(BIN)/python nbs/findings/written_tables.py "$(SVAMP)" $(ARGS)
+	$(MAKE) outputs NBS=nbs/findings/written.ipynb
 
 findings-soft-gsm8k: $(READY)
 	awk -F'<<' 'NF == 3' "$(GSM8K)" > outputs/two-steps.jsonl

@@ -73,7 +73,7 @@ def tables_of(result: Any) -> dict[str, pd.DataFrame]:
 @click.command(help=__doc__)
 @click.argument("file", type=click.Path(exists=True, path_type=Path))
 @click.option("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-@click.option("--dtype", default="float32")
+@click.option("--dtype", default="bfloat16")
 @click.option("--steps", default=96)
 @click.option("--pairs", default=48, help="Solved pairs, for all but usage.")
 @click.option("--problems", default=128, help="Problems, for usage.")

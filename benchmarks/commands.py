@@ -120,9 +120,12 @@ class Bench:
 
     def first_release(self) -> Path:
         tree = self.folder()
-        archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "scit"], cwd=ROOT)
+        folders = "scit", "data"
+        archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, *folders], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
-        where = f"import scit; assert scit.__file__.startswith({str(tree)!r}), scit.__file__"
+        (tree / "data").rename(tree / "scit" / "data")  # as in its wheel
+        (tree / "scit" / "data" / "__init__.py").touch()
+        where = f"import scit.data as d; assert d.__file__.startswith({str(tree)!r}), d.__file__"
         self.python(where, tree=tree)
         return tree
 
